@@ -1,0 +1,28 @@
+PYTHON ?= python3
+TORCH = torch==2.13.0
+BIN = .venv/bin
+
+.PHONY: demo test bench
+
+demo: .venv/demo.installed
+	$(BIN)/python examples/digits.py
+
+test: .venv/test.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -n 2 $(ARGS)
+
+bench: .venv-bench/installed
+	.venv-bench/bin/python benchmarks/steps.py $(ARGS)
+
+.venv/%.installed: setup.cfg
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q $(TORCH) -e ".[$*]"
+	touch $@
+
+# The peers get an environment of their own, so that the tests never depend on them.
+.venv-bench/installed: setup.cfg
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install -q $(TORCH) -e ".[bench]"
+	touch $@

@@ -1,0 +1,69 @@
+"""A small PyTorch Learner that goes distributed in one line, with the same answer as one process."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that reading a history needs no torch.
+_NAMES = {
+    "callbacks.checkpoint": "Checkpoint",
+    "callbacks.gradients": "Accumulate ClipGrad",
+    "callbacks.progress": "ShowGraph TensorBoard",
+    "callbacks.recorder": "Recorder",
+    "callbacks.schedules": "Schedule",
+    "callbacks.trackers": "EarlyStopping SaveBest StopOnNaN",
+    "core.callback": "Callback Changes LearnerCallback",
+    "core.data": "DataBunch own_share",
+    "core.losses": "Mean Sum",
+    "core.metrics": "WholeSet accuracy error_rate mae perplexity rmse top_k_accuracy",
+    "core.steps": "Alternating ClosureStep Step Turn",
+    "core.world": "World",
+    "distributed.group": "broadcast num_distrib rank0_first rank_distrib setup_distrib teardown_distrib",
+    "distributed.parallel": "ParallelTrainer",
+    "distributed.recorder": "DistributedRecorder",
+    "distributed.trainer": "DistributedTrainer",
+    "distributed.transport": "RankFailure",
+    "history.files": "HistoryError",
+    "history.history": "History",
+    "history.plots": "plot_metrics plot_ranks",
+    "history.read": "read_history read_metrics",
+    "learner": "Learner",
+    "workers.run": "launch",
+}
+_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
+
+if TYPE_CHECKING:
+    from .callbacks.checkpoint import *
+    from .callbacks.gradients import *
+    from .callbacks.progress import *
+    from .callbacks.recorder import *
+    from .callbacks.schedules import *
+    from .callbacks.trackers import *
+    from .core.callback import *
+    from .core.data import *
+    from .core.losses import *
+    from .core.metrics import *
+    from .core.steps import *
+    from .core.world import *
+    from .distributed.group import *
+    from .distributed.parallel import *
+    from .distributed.recorder import *
+    from .distributed.trainer import *
+    from .distributed.transport import *
+    from .history.files import *
+    from .history.history import *
+    from .history.plots import *
+    from .history.read import *
+    from .learner import *
+    from .workers.run import *
+else:
+    __all__ = list(_HOMES)
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'learnlite' has no attribute {name!r}")
+        return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+
+    def __dir__() -> list[str]:
+        return __all__

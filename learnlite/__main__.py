@@ -1,0 +1,5 @@
+import sys
+
+from .history.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""The built-in callbacks. None of them asks whether it is distributed."""

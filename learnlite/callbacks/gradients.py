@@ -1,0 +1,41 @@
+"""Callbacks that shape the gradient."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch.nn.utils import clip_grad_norm_
+
+from ..core.callback import Callback
+from ..core.optim import parameters_of
+
+
+class Accumulate(Callback):
+    """Update once every `n` batches, and at the epoch's end, as if they were one batch.
+
+    Ranks exchange gradients once per update, and `on_backward_end` and `on_step_end` fire only then.
+    """
+
+    def __init__(self, n: int) -> None:
+        if not isinstance(n, int) or n < 1:
+            raise ValueError(f"Accumulate takes a whole number of batches, 1 or more; got {n!r}.")
+        self.n = n
+
+    @contextmanager
+    def around(self, fitting: bool) -> Iterator[None]:
+        if fitting:
+            self.learn.accumulate = self.n
+        yield
+
+
+class ClipGrad(Callback):
+    """Scale the gradients down before each update, so that their norm is at most `max_norm`."""
+
+    _raises_flags = False
+
+    def __init__(self, max_norm: float = 1.0, norm_type: float = 2.0) -> None:
+        if not max_norm > 0:
+            raise ValueError(f"ClipGrad needs a max_norm above 0; got {max_norm!r}.")
+        self.max_norm, self.norm_type = max_norm, norm_type
+
+    def on_backward_end(self, turn: int, **_: object) -> None:
+        clip_grad_norm_(parameters_of(self.learn.opts[turn]), self.max_norm, self.norm_type)

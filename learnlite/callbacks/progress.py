@@ -1,0 +1,113 @@
+"""Callbacks that show a fit as it runs."""
+
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from ..core.callback import Callback
+from ..history.table import cells
+from .screen import show
+
+REFRESH_SECONDS = 0.2
+
+
+class Progress(Callback):
+    """The progress bar and the epoch table. Every fit has one, and `silent=True` turns it off."""
+
+    _order = -5
+    _raises_flags = False
+
+    def __init__(self, table: bool = True) -> None:
+        self.table = table
+
+    def on_train_begin(self, **_: object) -> None:
+        self.refreshed, self.phase = 0.0, None
+        self._show("open", self.learn.recorder.names)
+
+    def on_batch_end(self, train: bool, epoch: int, **_: object) -> None:
+        now = perf_counter()
+        if self.phase != (epoch, train):
+            self.phase, self.began = (epoch, train), now
+        if now - self.refreshed >= REFRESH_SECONDS:
+            self.refreshed, state = now, self.learn.state
+            # A loss on a GPU is not shown: reading it would stall the host.
+            note = f"loss {state.batch_loss:.4g}" if train and isinstance(state.batch_loss, float) else ""
+            title = f"epoch {epoch} of {state.n_epochs}{'' if train else ', validating'}" if self.table else "lr_find"
+            self._show("bar", title, state.num_batch + 1, state.n_batches, now - self.began, note)
+
+    def on_epoch_end(self, **_: object) -> None:
+        if self.table and not self.learn.recorder.silent:
+            self._show("row", cells(self.learn.recorder.latest_row()))
+
+    def on_train_end(self, **_: object) -> None:
+        self._show("close")
+
+    def _show(self, *message: Any) -> None:
+        if not self.learn.recorder.silent:
+            show(*message)
+
+
+class ShowGraph(Callback):
+    """In a notebook, draws the loss curve as it trains, every few `seconds` and at the end."""
+
+    _order = -6
+    _raises_flags = _in_lr_find = False
+
+    def __init__(self, seconds: float = 2.0) -> None:
+        self.seconds = seconds
+
+    def on_train_begin(self, **_: object) -> None:
+        self.drawn = perf_counter()
+
+    def on_batch_end(self, train: bool, **_: object) -> None:
+        if train and perf_counter() - self.drawn >= self.seconds:
+            self.on_train_end()
+
+    def on_train_end(self, **_: object) -> None:
+        if not self.learn.recorder.silent:
+            show("graph", self.learn.recorder.history)
+        self.drawn = perf_counter()
+
+
+class TensorBoard(Callback):
+    """Writes the loss and learning rate of each batch, and each epoch's scores, to `learn.path/log_dir`.
+
+    It needs the `tensorboard` extra. Steps count on from fit to fit.
+    """
+
+    _raises_flags = _in_lr_find = False
+
+    def __init__(self, log_dir: str | Path = "runs") -> None:
+        self.log_dir, self.offset = log_dir, 0
+        self.writer: Any = None
+
+    def on_train_begin(self, iteration: int, **_: object) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self.written = iteration
+        if self.learn.world.rank == 0:
+            self.writer = SummaryWriter(self.learn.path / Path(self.log_dir).expanduser())
+
+    def on_batch_end(self, train: bool, iteration: int, **_: object) -> None:
+        if train and iteration - self.written >= 100:  # in blocks, so that a GPU is seldom waited for
+            self._write_batches()
+
+    def on_epoch_end(self, iteration: int, last_metrics: list[float], **_: object) -> None:
+        self._write_batches()
+        if self.writer:
+            for name, value in zip(self.learn.recorder.score_names, last_metrics):
+                self.writer.add_scalar(name, value, self.offset + iteration)
+            self.writer.flush()
+
+    def on_train_end(self, iteration: int, **_: object) -> None:
+        if self.writer:
+            self._write_batches()
+            self.writer.close()
+        self.writer, self.offset = None, self.offset + iteration
+
+    def _write_batches(self) -> None:
+        tables = self.learn.recorder.tables()
+        for step in range(self.written, len(tables["lrs"])) if self.writer else ():
+            self.writer.add_scalar("train_loss", tables["merged_losses"][step], self.offset + step)
+            self.writer.add_scalar("lr", tables["lrs"][step], self.offset + step)
+        self.written = len(tables["lrs"])

@@ -1,0 +1,108 @@
+"""Where progress appears: a terminal, a notebook cell or a log file."""
+
+import html
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tqdm import tqdm
+
+from ..history.history import History
+from ..history.table import html_table, text_row, text_table
+
+
+class TextScreen:
+    """Prints a line per epoch, below which a terminal also gets a bar."""
+
+    def __init__(self, header: Sequence[str]) -> None:
+        self.header, self.rows = header, 0
+        self.meter: Any = None
+
+    def bar(self, title: str, done: int, total: int | None, seconds: float, note: str) -> None:
+        if sys.stdout.isatty():
+            self.meter = tqdm(file=sys.stdout, leave=False, bar_format="{desc}") if self.meter is None else self.meter
+            self.meter.set_description_str(_meter(title, done, total, seconds, note, self.meter.ncols))
+
+    def row(self, cells: Sequence[str]) -> None:
+        self.close()
+        for line in [cells] if self.rows else [self.header, cells]:
+            print(text_row(self.header, line), flush=True)
+        self.rows += 1
+
+    def graph(self, history: History) -> None:
+        """Text has no room for a picture."""
+
+    def close(self) -> None:
+        if self.meter is not None:
+            self.meter.close()
+            self.meter = None
+
+
+class NotebookScreen:
+    """Keeps one output with the table and the bar up to date, with no widget extension."""
+
+    def __init__(self, header: Sequence[str]) -> None:
+        self.header = header
+        self.rows: list[Sequence[str]] = []
+        self.outputs: dict[str, Any] = {}
+
+    def bar(self, title: str, done: int, total: int | None, seconds: float, note: str) -> None:
+        text = _meter(title, done, total, seconds, note, 0)
+        fill = f'value="{done}" max="{total}"' if total else ""
+        self._table(f"<div><progress {fill}></progress> {html.escape(text)}</div>", f"\n{text}")
+
+    def row(self, cells: Sequence[str]) -> None:
+        self.rows.append(cells)
+        if len(self.rows) <= LIVE_ROWS:  # beyond that, the bar's next refresh shows it
+            self._table("", "")
+
+    def graph(self, history: History) -> None:
+        from ..history import plots
+
+        figure, axes = plots.panels(1)
+        plots.draw_losses(axes[0], history)
+        self._show("graph", figure)
+
+    def close(self) -> None:
+        if self.rows or self.outputs:
+            self._table("", "", self.rows)
+
+    def _table(self, bar_html: str, bar_text: str, rows: list[Sequence[str]] | None = None) -> None:
+        rows = rows or self.rows[-LIVE_ROWS:]
+        table = html_table(self.header, rows) if rows else ""
+        self._show(
+            "table",
+            {"text/html": table + bar_html, "text/plain": text_table(self.header, rows) + bar_text},
+            raw=True,
+        )
+
+    def _show(self, name: str, content: Any, **options: Any) -> None:
+        from IPython.display import display
+
+        if name in self.outputs:
+            self.outputs[name].update(content, **options)
+        else:
+            self.outputs[name] = display(content, display_id=True, **options)
+
+
+LIVE_ROWS = 50
+relay: Callable[..., None] | None = None
+"""Set in a worker, whose screen is that of the process that started it."""
+_screen: TextScreen | NotebookScreen | None = None
+
+
+def show(action: str, *args: Any) -> None:
+    """Open the screen with a header, or call one of the open screen's methods."""
+    global _screen
+    if relay:
+        relay(action, *args)
+    elif action == "open":
+        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        _screen = (NotebookScreen if hasattr(shell, "kernel") else TextScreen)(*args)
+    elif _screen:
+        getattr(_screen, action)(*args)
+        _screen = None if action == "close" else _screen
+
+
+def _meter(title: str, done: int, total: int | None, seconds: float, note: str, width: int | None) -> str:
+    return tqdm.format_meter(done, total, seconds, ncols=width, prefix=title, unit="batch", postfix=note)

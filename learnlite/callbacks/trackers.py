@@ -1,0 +1,117 @@
+"""Callbacks that watch a score. They see its value over all ranks, so all ranks decide alike."""
+
+import math
+from typing import Any, Literal
+
+from ..core.callback import Callback, Changes, suggest
+from ..history.names import higher_is_better
+from .saving import model_file, prepare_folder, read_file, restore, snapshot, write_file
+
+Mode = Literal["auto", "min", "max"]
+
+
+class Monitor:
+    """One column of the epoch table, and the best value that it has had."""
+
+    def __init__(self, name: str, mode: Mode = "auto", min_delta: float = 0.0) -> None:
+        if mode not in ("auto", "min", "max"):
+            raise ValueError(f"mode must be 'auto', 'min' or 'max', not {mode!r}.")
+        self.name, self.min_delta = name, min_delta
+        self.sign = 1 if mode == "max" or (mode == "auto" and higher_is_better(name)) else -1
+        self.best: float | None = None
+
+    def check(self, learn: Any) -> None:
+        """Refuse a score that this fit will never have."""
+        known = learn.recorder.names[1:-1]
+        if self.name not in known:
+            raise ValueError(f"There is no score {self.name!r} to monitor. {suggest(self.name, known)}")
+        if self.name != "train_loss" and learn.data.valid_dl is None:
+            raise ValueError(f"Monitoring {self.name} needs a validation set. Add one, or use monitor='train_loss'.")
+
+    def read(self, learn: Any) -> float | None:
+        """The value for the epoch that has just ended, or None if its validation was skipped."""
+        if self.name != "train_loss" and not learn.validated:
+            return None
+        return float(learn.recorder.latest_row()[learn.recorder.names.index(self.name)])
+
+    def improves(self, value: float) -> bool:
+        """Whether `value` is the new best. NaN never is."""
+        better = not math.isnan(value) if self.best is None else self.sign * (value - self.best) > self.min_delta
+        self.best = value if better else self.best
+        return better
+
+
+class _Tracker(Callback):
+    _in_lr_find = False
+
+    def __init__(self, monitor: Monitor) -> None:
+        self.monitor, self.waited = monitor, 0
+
+    @property
+    def best(self) -> float | None:
+        """The best score of the latest fit."""
+        return self.monitor.best
+
+    def on_train_begin(self, **_: object) -> None:
+        self.monitor.check(self.learn)
+        self.monitor.best, self.waited = None, 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self.monitor.best, "waited": self.waited}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.monitor.best, self.waited = state["best"], state["waited"]
+
+
+class EarlyStopping(_Tracker):
+    """Stop once `monitor` has failed to improve by `min_delta` for more than `patience` epochs in a row."""
+
+    def __init__(
+        self, monitor: str = "valid_loss", mode: Mode = "auto", min_delta: float = 0.0, patience: int = 0
+    ) -> None:
+        super().__init__(Monitor(monitor, mode, min_delta))
+        self.patience = patience
+
+    def on_epoch_end(self, **_: object) -> Changes:
+        if (value := self.monitor.read(self.learn)) is not None:
+            self.waited = 0 if self.monitor.improves(value) else self.waited + 1
+        return {"stop_training": self.waited > self.patience}
+
+
+class SaveBest(_Tracker):
+    """Save under `name` whenever `monitor` is the fit's best so far. `load_at_end` ends the fit on those weights."""
+
+    def __init__(
+        self, monitor: str = "valid_loss", mode: Mode = "auto", name: str = "best", load_at_end: bool = False
+    ) -> None:
+        super().__init__(Monitor(monitor, mode))
+        self.name, self.load_at_end = name, load_at_end
+
+    def on_train_begin(self, **_: object) -> None:
+        super().on_train_begin()
+        if self.learn.world.rank == 0:
+            prepare_folder(model_file(self.learn, self.name).parent)
+
+    def on_epoch_end(self, **_: object) -> None:
+        value = self.monitor.read(self.learn)
+        if value is not None and self.monitor.improves(value) and self.learn.world.rank == 0:
+            write_file(model_file(self.learn, self.name), snapshot(self.learn))
+
+    def on_train_end(self, exception: BaseException | None, **_: object) -> None:
+        if self.load_at_end and exception is None and self.best is not None:
+            world, path = self.learn.world, model_file(self.learn, self.name)
+            restore(self.learn, world.broadcast(read_file(path) if world.rank == 0 else None), path)
+
+
+class StopOnNaN(Callback):
+    """Stop, before the update, when the loss over all ranks is NaN or infinite. On a GPU this waits for each loss."""
+
+    _in_lr_find = False
+
+    def on_backward_end(self, turn: int, iteration: int, **_: object) -> Changes:
+        gradients = self.learn.gradients[turn]
+        if math.isfinite(gradients.objective):
+            return None
+        if not self.learn.recorder.silent:
+            print(f"Stopped at batch {iteration}: the loss is {float(gradients.objective)}.")
+        return {"stop_training": True, "skip_validate": True}

@@ -1,0 +1,1 @@
+"""The loop and all that it needs in a world of one."""

@@ -1,0 +1,58 @@
+"""The global random streams of torch, NumPy and Python, handled as one."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def derive_seed(*parts: object) -> int:
+    """A 32-bit seed that depends on every part, and on nothing else."""
+    return int.from_bytes(hashlib.blake2s(repr(parts).encode(), digest_size=4).digest())
+
+
+def seed_streams(seed: int) -> None:
+    """Seed the CPU streams, and that of the current GPU if CUDA is in use."""
+    torch.default_generator.manual_seed(seed)
+    # The three share one algorithm, so one seed would give them related numbers.
+    np.random.seed(seed ^ 0x5BD1E995)
+    random.seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+
+
+def get_streams() -> dict[str, Any]:
+    """The streams' state, in types that `torch.load(weights_only=True)` accepts."""
+    name, keys, *rest = np.random.get_state()
+    return {
+        "torch": torch.get_rng_state(),
+        "numpy": (name, torch.from_numpy(np.asarray(keys, dtype=np.int64)), *rest),
+        "python": random.getstate(),
+        "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
+    }
+
+
+def set_streams(state: dict[str, Any]) -> None:
+    """Put back what `get_streams` returned."""
+    torch.set_rng_state(state["torch"])
+    name, keys, position, has_gauss, gauss = state["numpy"]
+    np.random.set_state((name, keys.tolist(), position, has_gauss, gauss))
+    random.setstate(state["python"])
+    if state["cuda"] is not None and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(state["cuda"])
+
+
+@contextmanager
+def private_streams(seed: int | None = None) -> Iterator[None]:
+    """Run a block, from `seed` if given, and leave the caller's streams as they were."""
+    outer = get_streams()
+    try:
+        if seed is not None:
+            seed_streams(seed)
+        yield
+    finally:
+        set_streams(outer)

@@ -1,0 +1,1 @@
+"""Several ranks on torch.distributed: finding them, talking to them, and keeping their models equal."""

@@ -1,0 +1,203 @@
+"""A replica whose gradients DDP's reducer exchanges.
+
+The reducer is armed just before backward, not by the wrapper's forward. So any code may compute the
+loss, any number of forward passes may come first, and no forward pass waits for another rank.
+"""
+
+import inspect
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ..core import torch_private as private
+from ..core.job import Job, swapped
+from ..core.replica import Replica
+from .same_host import SameHost
+from .sameness import named_weights
+from .world import GroupWorld
+from .wrappers import Forwarding
+
+DDP_OPTIONS = inspect.signature(nn.parallel.DistributedDataParallel).parameters
+BUFFER_OPTIONS = ("broadcast_buffers", "forward_sync_buffers")
+NEEDLESS_OPTIONS = ("find_unused_parameters", "static_graph", "device_ids", "output_device", "init_sync")
+
+
+class DistributedDataParallel(Forwarding, nn.parallel.DistributedDataParallel):
+    """torch's wrapper, with a forward pass that communicates nothing."""
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if not (private.is_compiled(self.module) and self.training):
+            return self.module(*inputs, **kwargs)
+        with private.inside_ddp_forward(self):
+            return self.module(*inputs, **kwargs)
+
+
+class DistributedReplica(Replica):
+    """Keeps one wrapper per set of trainable parameters, and `learn.model` on the one in use."""
+
+    def __init__(self, learn: Job, world: GroupWorld, options: dict[str, Any]) -> None:
+        super().__init__(learn.bare_model)
+        self.learn, self.world = learn, world
+        self.shares_buffers = all(options.get(name) is not False for name in BUFFER_OPTIONS)
+        self.options = {"gradient_as_bucket_view": True, "process_group": world.device_group}
+        self.options.update({k: v for k, v in options.items() if k not in BUFFER_OPTIONS + NEEDLESS_OPTIONS})
+        self.options["init_sync" if "init_sync" in DDP_OPTIONS else "broadcast_buffers"] = False
+        self.wrappers: dict[tuple[bool, ...], DistributedDataParallel] = {}
+        self.wrapper: DistributedDataParallel | None = None
+        self.trainable: tuple[bool, ...] = ()
+        self.source, self.has_trained = 0, False
+        self.hook_error: Exception | None = None
+        self.buffer_owners: list[nn.Module] = []
+
+    def wrap(self) -> None:
+        """Make `learn.model` the wrapper."""
+        own = list(self.model.parameters())
+        self.weights = list(named_weights(self.learn).values())
+        self.outside = self.weights[len(own) :]
+        tables = (m for m in self.model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+        self.sparse = {table.weight for table in tables if table.sparse}
+        modules = self.model.modules() if self.shares_buffers and self.world.size > 1 else ()
+        self.buffer_owners = [
+            m for m in modules if not isinstance(m, private.RunningNorm) and private.persistent_buffers(m)
+        ]
+        self.describe_step()
+
+    def unwrap(self) -> None:
+        """Give the learner its own model back, with no hook left on it."""
+        for wrapper in self.wrappers.values():
+            private.release_reducer(wrapper)
+        self.wrappers, self.wrapper, self.trainable = {}, None, ()
+        self.learn.model = self.model
+
+    def describe_step(self) -> str:
+        trainable = tuple([p.requires_grad for p in self.weights])
+        if trainable != self.trainable:
+            self._rewrap(trainable)
+        return self.description
+
+    def backward(self, loss: Tensor | None, exchange: bool, idle: bool, anyone_idle: bool) -> None:
+        self.has_trained |= not idle
+        self.source = 0
+        if anyone_idle and self.buffer_owners:
+            self.source = self._first_rank(not idle, "the buffers")
+        # The exchange can overlap backward only if an empty `grad` tells which parameters it did not reach.
+        overlap = exchange and not anyone_idle and all(p.grad is None for p in self.synced)
+        if overlap:
+            self._arm()
+        if loss is not None:
+            self._discard_backward(loss) if idle else loss.backward()
+        if not exchange:
+            return
+        unused = [p for p in self.synced if p.grad is None]
+        if not overlap:
+            self._arm()
+        if waiting := unused if overlap else self.synced:  # the reducer waits to hear from every parameter
+            torch.autograd.backward(waiting, [self._zeros(p) for p in waiting])
+        if self.hook_error:
+            raise self.hook_error
+        for p in self.outside:
+            if p.grad is not None:
+                p.grad = self.world.add(p.grad.flatten(), 1 / self.world.size).view_as(p)
+        self._drop_unused(unused)
+
+    def share_buffers(self, statistics: bool) -> None:
+        owners, source = self.buffer_owners, self.source
+        if statistics and self.shares_buffers:
+            owners = list(self.model.modules())
+            source = self._first_rank(self.has_trained, "the end of the training pass")
+        if owners:
+            self.world.share([b for module in owners for b in private.persistent_buffers(module)], source)
+
+    @contextmanager
+    def standing_in(self) -> Iterator[None]:
+        norms = [m for m in self.model.modules() if isinstance(m, private.RunningNorm) and m.training]
+        statistics = [
+            (b, b.clone()) for norm in norms if not isinstance(norm, nn.SyncBatchNorm) for b in norm.buffers()
+        ]
+        with ExitStack() as stack:
+            for norm in norms:
+                if isinstance(norm, nn.SyncBatchNorm):
+                    stack.enter_context(_fed_nothing(norm))
+            yield
+        for buffer, before in statistics:
+            buffer.copy_(before)
+
+    def _rewrap(self, trainable: tuple[bool, ...]) -> None:
+        """DDP syncs what was trainable when it was built. Alternating optimizers find their wrappers kept."""
+        self.trainable, self.synced = trainable, [p for p in self.weights if p.requires_grad]
+        self.description = f"a step that trains {len(self.synced)} tensors (set {zlib.crc32(bytes(trainable)):08x})"
+        wrapper = self.wrappers.pop(trainable, None)
+        if wrapper is None:
+            if not any(p.requires_grad for p in self.model.parameters()):
+                raise ValueError("Every parameter of the model is frozen. Unfreeze some, e.g. with learn.unfreeze().")
+            if len(self.wrappers) >= len(self.learn.opts):
+                private.release_reducer(self.wrappers.pop(next(iter(self.wrappers))))
+            wrapper = DistributedDataParallel(self.model, **self.options)
+            for hook, state in private.comm_hooks(self.wrapper) if self.wrapper else ():
+                wrapper.register_comm_hook(state, hook)
+        self.learn.model = self.wrapper = self.wrappers[trainable] = wrapper
+        wrapper.training = self.model.training
+
+    def _first_rank(self, eligible: bool, what: str) -> int:
+        """Whose buffers win: rank 0's, unless it had no batch."""
+        ranks = self.world.gather(eligible, what)
+        return ranks.index(True) if True in ranks else 0
+
+    def _arm(self) -> None:
+        assert self.wrapper is not None
+        self.world.waiting_for = "the gradients"
+        # Registered late, so that a callback may bring a hook of its own.
+        if not private.comm_hooks(self.wrapper) and isinstance(self.world.transport, SameHost):
+            if self.world.device.type == "cpu" and not self.sparse:
+                self.wrapper.register_comm_hook(self, average_in_shared_memory)
+        private.arm_reducer(self.wrapper)
+
+    def _discard_backward(self, loss: Tensor) -> None:
+        """Keep collectives inside backward matched, but none of the gradients, which may be NaN."""
+        kept = [p.grad for p in self.synced]
+        for p in self.synced:
+            p.grad = None
+        loss.backward()
+        for p, grad in zip(self.synced, kept):
+            p.grad = grad
+
+    def _zeros(self, p: Tensor) -> Tensor:
+        if p not in self.sparse:
+            return p.new_zeros(()).expand_as(p)
+        rows = torch.empty(1, 0, dtype=torch.int64, device=p.device)
+        return torch.sparse_coo_tensor(rows, p.new_empty(0, *p.shape[1:]), p.shape, check_invariants=False)
+
+    def _drop_unused(self, unused: list[Tensor]) -> None:
+        """A parameter that no rank used has no gradient, so that the optimizer leaves it alone."""
+        if self.world.union(bool(unused), "the gradients"):
+            idle = set(unused)
+            used = self.world.union(sum((p not in idle) << i for i, p in enumerate(self.synced)), "the gradients")
+            for i, p in enumerate(self.synced):
+                if not used >> i & 1:
+                    p.grad = None
+
+
+def average_in_shared_memory(replica: DistributedReplica, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """The communication hook of CPU ranks on one host."""
+    flat = bucket.buffer()
+    try:
+        if replica.hook_error is None:
+            replica.world.transport.add(flat, 1 / replica.world.size)
+    except Exception as error:  # raised through autograd, it would lose its type
+        replica.hook_error = error
+    done: torch.futures.Future[Tensor] = torch.futures.Future()
+    done.set_result(flat)
+    return done
+
+
+@contextmanager
+def _fed_nothing(norm: nn.Module) -> Iterator[None]:
+    """Let a SyncBatchNorm take part in the collectives with an empty batch, and pass its input through."""
+    forward: Callable[[Tensor], Tensor] = norm.forward
+    with swapped(norm, forward=lambda x: x + forward(x[:0]).sum()):
+        yield

@@ -1,0 +1,137 @@
+"""Read a launcher's environment variables."""
+
+import json
+import os
+import re
+import sys
+import zlib
+from dataclasses import dataclass
+
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass
+class Launch:
+    """This process's place in a job. `address` is None where the launcher does not tell."""
+
+    launcher: str
+    rank: int
+    size: int
+    local_rank: int | None
+    address: str | None
+    port: int
+    job: str = ""
+    one_node: bool = False
+
+
+def detect() -> Launch | None:
+    """The innermost launcher, or None in a plain script. Launchers nest, so Slurm comes after those it can run."""
+    for read in _torchrun, _open_mpi, _mpich, _srun, _sagemaker:
+        if launch := read():
+            if not 0 <= launch.rank < launch.size:
+                raise RuntimeError(
+                    f"The {launch.launcher} variables give rank {launch.rank} of {launch.size}; check RANK and WORLD_SIZE or their like."
+                )
+            return launch
+    return None
+
+
+def _torchrun() -> Launch | None:
+    # SageMaker and some Slurm scripts export WORLD_SIZE for a launcher that names the rank otherwise.
+    elsewhere = _any_set("OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_STEP_NUM_TASKS", "SM_HOSTS")
+    if not (_any_set("RANK") or (_any_set("WORLD_SIZE", "LOCAL_RANK") and not elsewhere)):
+        return None
+    rank, size = _number("RANK"), _number("WORLD_SIZE")
+    local_rank = _number("LOCAL_RANK") if _any_set("LOCAL_RANK") else None
+    one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(size)
+    return Launch("torchrun", rank, size, local_rank, _text("MASTER_ADDR"), _number("MASTER_PORT"), one_node=one_node)
+
+
+def _open_mpi() -> Launch | None:
+    if not _any_set("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"):
+        return None
+    numbers = [_number(f"OMPI_COMM_WORLD_{name}") for name in ("RANK", "SIZE", "LOCAL_RANK")]
+    job = os.environ.get("PMIX_NAMESPACE") or str(os.getppid())
+    return _mpi("OpenMPI", numbers, os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE"), job)
+
+
+def _mpich() -> Launch | None:
+    if not _any_set("PMI_RANK", "PMI_SIZE") or (_any_set("SLURM_STEP_NUM_TASKS") and not _any_set("MPI_LOCALRANKID")):
+        return None
+    numbers = [_number(name) for name in ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID")]
+    # MPICH names no job, but a node's ranks have one parent.
+    job = "" if _any_set("MASTER_PORT") or os.environ.get("MPI_LOCALNRANKS") != str(numbers[1]) else str(os.getppid())
+    return _mpi("MPICH", numbers, os.environ.get("MPI_LOCALNRANKS"), job)
+
+
+def _mpi(name: str, numbers: list[int], local_size: str | None, job: str) -> Launch:
+    rank, size, local_rank = numbers
+    one_node = local_size == str(size) or size == 1
+    hosts = _sagemaker_hosts()
+    address = os.environ.get("MASTER_ADDR") or (LOOPBACK if one_node else hosts[0] if hosts else None)
+    job = job if one_node or _any_set("PMIX_NAMESPACE") else ""
+    return Launch(name, rank, size, local_rank, address, _port(zlib.crc32(job.encode())), job, one_node)
+
+
+def _srun() -> Launch | None:
+    # sbatch and salloc set SLURM_PROCID and SLURM_NTASKS too, for a single process.
+    if not _any_set("SLURM_STEP_NUM_TASKS") or (size := _number("SLURM_STEP_NUM_TASKS")) == 1:
+        return None
+    job, step = _number("SLURM_JOB_ID"), _number("SLURM_STEP_ID")
+    if step == 4294967290:  # salloc's interactive shell
+        return None
+    nodes = _text("SLURM_STEP_NODELIST")
+    one_node = first_host(nodes) == nodes
+    address = os.environ.get("MASTER_ADDR") or (LOOPBACK if one_node else first_host(nodes))
+    ranks = _number("SLURM_PROCID"), size, _number("SLURM_LOCALID")
+    return Launch("srun", *ranks, address, _port(job * 101 + step), f"{job}.{step}", one_node)
+
+
+def _sagemaker() -> Launch | None:
+    if len(hosts := _sagemaker_hosts()) < 2:
+        return None
+    if (host := _text("SM_CURRENT_HOST")) not in hosts:
+        raise RuntimeError(f"SM_CURRENT_HOST is {host!r}, which is not among SM_HOSTS {hosts}.")
+    port = _number("MASTER_PORT") if _any_set("MASTER_PORT") else 7777
+    return Launch("SageMaker", hosts.index(host), len(hosts), 0, os.environ.get("MASTER_ADDR") or hosts[0], port)
+
+
+def _sagemaker_hosts() -> list[str]:
+    try:
+        return sorted(json.loads(os.environ.get("SM_HOSTS") or "[]"))
+    except ValueError:
+        raise RuntimeError(f"SM_HOSTS must be a JSON list of host names, not {os.environ['SM_HOSTS']!r}.") from None
+
+
+def first_host(nodes: str) -> str:
+    """The first name in a Slurm list such as `a[01-03,07],b2`."""
+    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).split(",")[0]
+
+
+def loopback_interface() -> str:
+    """The name of the interface that never leaves this host."""
+    return "lo0" if sys.platform == "darwin" else "lo"
+
+
+def _port(job: int) -> int:
+    """MASTER_PORT, or else a port that depends on the job, below those the system hands out by itself."""
+    return _number("MASTER_PORT") if _any_set("MASTER_PORT") else 20000 + job % 12007
+
+
+def _any_set(*names: str) -> bool:
+    return any(os.environ.get(name) for name in names)
+
+
+def _text(name: str) -> str:
+    if not _any_set(name):
+        raise RuntimeError(
+            f"The environment looks like a launcher's, but {name} is not set. "
+            "Set it, or unset the launcher's other variables to run as a plain script."
+        )
+    return os.environ[name]
+
+
+def _number(name: str) -> int:
+    if not (text := _text(name).strip()).isdecimal():
+        raise RuntimeError(f"{name} must be a whole number, but is {text!r}.")
+    return int(text)

@@ -1,0 +1,135 @@
+"""`ParallelTrainer`: one process, each batch split over several GPUs."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..core.batches import count_items, map_leaves
+from ..core.job import Job, swapped
+from ..core.losses import Mean, Sum, weigh
+from ..core.replica import Replica, carried_state
+from .group import check_gpu
+from .trainer import GpuIds, Trainer, listed_gpus
+from .wrappers import Forwarding
+
+
+class DataParallel(Forwarding, nn.DataParallel[Any]):
+    """torch's wrapper, made to run any function of the model, and to keep the structure of its result."""
+
+    def __init__(self, module: nn.Module, device_ids: list[int] | None) -> None:
+        super().__init__(module, device_ids)
+        self.may_carry_state = hasattr(module, "reset") or any(
+            isinstance(m, nn.RNNBase | nn.RNNCellBase) for m in module.modules()
+        )
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        return self.run(
+            lambda model, batch: model(*batch[0], **batch[1]),
+            (inputs, kwargs),
+            count_items(inputs[0] if inputs else kwargs),
+        )
+
+    def run(self, fn: Callable[[nn.Module, Any], Any], batch: Any, items: int) -> Any:
+        """`fn(replica, chunk)` on each GPU, joined on the first."""
+        if len(self.device_ids) < 2:
+            return self._checked(fn, None, self.module, batch)
+        chunks = split_batch(batch, items, [torch.device("cuda", gpu) for gpu in self.device_ids])
+        replicas = self.replicate(self.module, self.device_ids[: len(chunks)])
+        # torch's threads inherit whether autocast is on, but not its type.
+        dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled() else None
+        calls: Any = [partial(self._checked, fn, dtype, replica) for replica in replicas]
+        results = self.parallel_apply(calls, [(chunk,) for chunk, _ in chunks], None)
+        return join_results(results, [size for _, size in chunks], self.src_device_obj)
+
+    def _checked(
+        self, fn: Callable[[nn.Module, Any], Any], dtype: torch.dtype | None, model: nn.Module, batch: Any
+    ) -> Any:
+        before = carried_state(model) if self.may_carry_state else None
+        with torch.autocast("cuda", dtype) if dtype else nullcontext():
+            result = fn(model, batch)
+        for (path, name), value in carried_state(model).items() if before is not None else ():
+            if (
+                before is not None
+                and before.get((path, name)) is not value
+                and not name.startswith(("weight", "_flat"))
+            ):
+                raise ValueError(
+                    f"The model carries {f'{path}.{name}'.lstrip('.')} from batch to batch, which DataParallel "
+                    "would lose. Use to_distributed, where each rank keeps its own."
+                )
+        return result
+
+
+def split_batch(batch: Any, items: int, devices: Sequence[torch.device]) -> list[tuple[Any, int]]:
+    """Chunks of a batch with their sizes, one per device while the items last. Other leaves go whole to each."""
+    size = -(-items // len(devices))
+
+    def chunk(start: int, device: torch.device, leaf: Any) -> Any:
+        if isinstance(leaf, list | tuple | Tensor) and getattr(leaf, "ndim", 1) and len(leaf) == items:
+            leaf = leaf[start : start + size]
+        return leaf.to(device) if isinstance(leaf, Tensor) else leaf
+
+    starts = zip(range(0, items, size), devices)
+    return [(map_leaves(partial(chunk, start, device), batch), min(size, items - start)) for start, device in starts]
+
+
+def join_results(results: Sequence[Any], sizes: Sequence[int], device: torch.device) -> Any:
+    """Chunks' results as one: rows are concatenated, and scalars averaged by what they count."""
+
+    def average(values: Sequence[Any], counts: Sequence[Any]) -> Any:
+        counts = [count.to(device) if isinstance(count, Tensor) else count for count in counts]
+        return sum(weigh(value.to(device), count) for value, count in zip(values, counts)) / sum(counts), sum(counts)
+
+    def join(*parts: Any) -> Any:
+        if isinstance(parts[0], Tensor):
+            return torch.cat([part.to(device) for part in parts]) if parts[0].ndim else average(parts, sizes)[0]
+        if isinstance(parts[0], Sum):
+            return Sum(sum(part.value.to(device) for part in parts))
+        if isinstance(parts[0], Mean):
+            counts = [size if part.count is None else part.count for part, size in zip(parts, sizes)]
+            return Mean(*average([part.value for part in parts], counts))
+        return [row for part in parts for row in part] if isinstance(parts[0], list | tuple) else parts[0]
+
+    return map_leaves(join, *results)
+
+
+class _ParallelReplica(Replica):
+    def __init__(self, wrapper: DataParallel) -> None:
+        super().__init__(wrapper.module)
+        self.wrapper = wrapper
+
+    def run(self, fn: Callable[[nn.Module, Any], Any], batch: Any) -> Any:
+        return self.wrapper.run(fn, batch, count_items(batch))
+
+
+class ParallelTrainer(Trainer):
+    """During a fit, `learn.model` is a `DataParallel` over `device_ids`, by default all GPUs."""
+
+    def __init__(self, learn: Job, device_ids: GpuIds = None) -> None:
+        self.device_ids = listed_gpus(device_ids) or None
+        for gpu in self.device_ids or ():
+            check_gpu(gpu)
+        if not torch.cuda.is_available():
+            warnings.warn("CUDA is not available, so to_parallel trains on the CPU.", stacklevel=3)
+        super().__init__(learn)
+
+    @contextmanager
+    def around(self, fitting: bool) -> Iterator[None]:
+        learn, cuda = self.learn, torch.cuda.is_available()
+        if cuda:
+            learn.world.device = torch.device("cuda", (self.device_ids or [0])[0])
+        learn.place()
+        wrapper = DataParallel(learn.model, self.device_ids if cuda else None)
+        with swapped(learn, replica=_ParallelReplica(wrapper), model=learn.model if fitting else wrapper):
+            yield
+
+    def on_train_begin(self, **_: object) -> None:
+        self.learn.model = self.learn.replica.wrapper  # type: ignore[attr-defined]
+
+    def on_train_end(self, **_: object) -> None:
+        self.learn.model = self.learn.bare_model

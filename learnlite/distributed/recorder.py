@@ -1,0 +1,81 @@
+"""`DistributedRecorder`: writes each rank's history."""
+
+import uuid
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..core.callback import LearnerCallback
+from ..history.files import FORMAT_VERSION, RUN_FILE, write_json
+from ..history.write import RankWriter, claimed, current_run
+
+
+class DistributedRecorder(LearnerCallback):
+    """Writes this rank's history under `learn.path/cache_dir` after each epoch and at train end.
+
+    `read_metrics` merges the ranks' files. They are named by global rank, whatever `cuda_id` is.
+    """
+
+    _order = -9  # straight after the recorder, so that a later callback's error loses nothing
+    _raises_flags = _in_lr_find = False
+
+    def __init__(self, learn: Any, cuda_id: Any = None, cache_dir: str | Path = "tmp") -> None:
+        super().__init__(learn)
+        self.cuda_id, self.cache_dir = cuda_id, cache_dir
+        self._writer: RankWriter | None = None
+
+    @property
+    def folder(self) -> Path:
+        """Where the files go."""
+        return Path(self.learn.path / Path(self.cache_dir).expanduser()).resolve()
+
+    def on_train_begin(self, n_epochs: int, **_: object) -> None:
+        learn, world, recorder = self.learn, self.learn.world, self.learn.recorder
+        if learn.already_finished:
+            return
+        run = {
+            "format_version": FORMAT_VERSION,
+            "run_id": recorder.run_id,
+            "attempt": uuid.uuid4().hex,
+            "started": recorder.started,
+            "status": "running",
+            "world_size": world.size,
+            "names": recorder.score_names,
+            "epochs": n_epochs,
+            "seed": learn.seed,
+            "model": type(learn.bare_model).__name__,
+            "optimizer": type(learn.opt).__name__,
+            "batch_size": getattr(learn.data.train_dl, "batch_size", None),
+            "device": world.device.type,
+            "torch": str(torch.__version__),
+        }
+        self._run, self._folder, self._owner = world.broadcast(run), self.folder, False
+        recorder.run_id, recorder.started = self._run["run_id"], self._run["started"]
+        # Rank 0 claims its folder, then the first rank that sees no sign of that claims its own, and so on.
+        seeing = [False]
+        while not all(seeing):
+            if world.rank == seeing.index(False):
+                learn.exits.enter_context(claimed(self._folder, self._run))
+                self._owner = True
+            world.barrier("the history folder")
+            seeing = world.gather(
+                current_run(self._folder).get("attempt") == self._run["attempt"], "the history folder"
+            )
+        self._writer = RankWriter(self._folder, self._run, world.rank)
+        self.on_epoch_end()
+
+    def on_epoch_end(self, **_: object) -> None:
+        if self._writer:
+            self._writer.write(self.learn.recorder.tables(), "running")
+
+    def on_train_end(self, exception: BaseException | None, **_: object) -> None:
+        writer, self._writer, recorder = self._writer, None, self.learn.recorder
+        if writer is None:
+            return
+        writer.write(recorder.tables(), recorder.status)
+        if self._owner:
+            error = {} if exception is None else {"error": f"{type(exception).__name__}: {exception}".splitlines()[0]}
+            write_json(self._folder / RUN_FILE, {**self._run, "status": recorder.status, **error})
+        if exception is None:  # before the last checkpoint says that nothing is left to do
+            self.learn.world.barrier("the history files")

@@ -1,0 +1,99 @@
+"""Bring the ranks of a launch together on one key-value store."""
+
+import os
+import socket
+import struct
+import sys
+import time
+import uuid
+from contextlib import suppress
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from .launchers import LOOPBACK, Launch, loopback_interface
+
+MEETING_TIMEOUT = timedelta(minutes=15)
+
+
+def meet(launch: Launch) -> dist.Store:
+    """A store that all ranks share, with no key left from an earlier attempt."""
+    address, port = (launch.address, launch.port) if launch.address else _ask_mpi(launch)
+    if interface := loopback_interface() if launch.one_node else _interface_towards(address):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    hosting = launch.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    options = {}
+    try:
+        if hosting and address == LOOPBACK:  # left to itself, the store listens on every interface
+            options["master_listen_fd"] = socket.create_server((LOOPBACK, port)).detach()
+        store = dist.TCPStore(address, port, None, hosting, MEETING_TIMEOUT, wait_for_workers=False, **options)
+    except (OSError, dist.DistError) as error:
+        raise RuntimeError(
+            f"Rank {launch.rank} could not {'listen on' if hosting else 'reach rank 0 at'} {address}:{port}: {error}. "
+            "Set MASTER_ADDR to rank 0's host, and MASTER_PORT to a free port."
+        ) from error
+    job = dist.PrefixStore(f"learnlite/{launch.job}", store)
+    return dist.PrefixStore(_fresh_prefix(job, launch), job)
+
+
+def _fresh_prefix(store: dist.Store, launch: Launch) -> str:
+    """A name that this attempt's ranks agree on. torchrun's store outlives restarts, with the dead ranks' keys."""
+    own = uuid.uuid4().hex
+    if launch.rank:
+        store.set(f"hello/{launch.rank}", own)
+        prefix = store.get(f"answer/{own}").decode()
+        store.set(f"{prefix}/here/{launch.rank}", "")
+        return prefix
+    deadline = time.monotonic() + MEETING_TIMEOUT.total_seconds()
+    absent = list(range(1, launch.size))
+    while absent := [rank for rank in absent if not store.check([f"{own}/here/{rank}"])]:
+        if time.monotonic() > deadline:
+            raise RuntimeError(
+                f"Rank(s) {absent} did not join within {MEETING_TIMEOUT}. Was the program started on every node?"
+            )
+        for rank in absent:
+            if store.check([f"hello/{rank}"]):
+                store.set(f"answer/{store.get(f'hello/{rank}').decode()}", own)
+        time.sleep(0.005)
+    return own
+
+
+def _ask_mpi(launch: Launch) -> tuple[str, int]:
+    """Rank 0's host and a free port, which MPI launchers do not put in the environment."""
+    started_here = "mpi4py.MPI" not in sys.modules
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError):
+        MPI = None
+    if MPI is None or MPI.COMM_WORLD.size != launch.size:
+        raise RuntimeError(
+            f"This {launch.launcher} job spans several nodes, and MASTER_ADDR is not set. "
+            "Pass it (mpirun -x MASTER_ADDR=<rank 0's host>), or install mpi4py."
+        )
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        port = launch.port if "MASTER_PORT" in os.environ else probe.getsockname()[1]
+    place: tuple[str, int] = MPI.COMM_WORLD.bcast((socket.gethostname(), port))
+    if started_here:  # at exit, a rank that failed would wait in this for the others
+        MPI.Finalize()
+    return place
+
+
+def _interface_towards(address: str) -> str | None:
+    """The interface that reaches `address`, if gloo's own choice, that of the host name, would be loopback."""
+    with suppress(OSError):
+        if not socket.gethostbyname(socket.gethostname()).startswith("127."):
+            return None
+    if sys.platform != "linux":
+        return None
+    import fcntl
+
+    get_address = 0x8915  # SIOCGIFADDR
+    with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((address, 9))  # picks a route, and sends nothing
+        own = socket.inet_aton(probe.getsockname()[0])
+        for _, name in socket.if_nameindex():
+            with suppress(OSError):
+                if fcntl.ioctl(probe, get_address, struct.pack("256s", name.encode()))[20:24] == own:
+                    return name
+    return None

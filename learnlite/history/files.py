@@ -1,0 +1,98 @@
+"""The layout of a history folder, and how one file is appended to and read back."""
+
+import io
+import json
+import os
+import re
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+FORMAT_VERSION = 1
+RUN_FILE = "run.json"
+TIMINGS = ("last_batch", "seconds", "train_seconds", "items", "data_wait", "rank_wait")
+PER_BATCH = ("losses", "weights", "lrs")
+PER_EPOCH = ("metrics", "metric_weights", "timings")
+RANK_FILE = re.compile(rf"({'|'.join(PER_BATCH + PER_EPOCH)})_(\d+)\.npy|rank_(\d+)\.json")
+
+
+class HistoryError(ValueError):
+    """A history folder is damaged, incomplete or in use."""
+
+
+class MissingHistory(HistoryError, FileNotFoundError):
+    """A history folder, or one of its files, is not there."""
+
+
+def row_shape(table: str, n_scores: int) -> tuple[int, ...]:
+    """The shape of one row of a table."""
+    return () if table in PER_BATCH else (len(TIMINGS) if table == "timings" else n_scores,)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    """Replace a file in one step, so that a reader never sees half of it."""
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(json.dumps(content), encoding="utf-8")
+    os.replace(partial, path)
+
+
+def read_json(path: Path, keys: tuple[str, ...]) -> dict[str, Any]:
+    """A JSON object that has all of `keys`."""
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise HistoryError(f"{path} is damaged or truncated: {error}.") from None
+    if not isinstance(content, dict):
+        raise HistoryError(f"{path} is damaged: it holds no JSON object.")
+    version = content.get("format_version", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
+        raise HistoryError(
+            f"{path} has the newer format version {version}; this learnlite reads {FORMAT_VERSION}. Upgrade it."
+        )
+    if missing := [key for key in keys if key not in content]:
+        raise HistoryError(f"{path} is damaged: it lacks {', '.join(missing)}.")
+    return content
+
+
+class GrowingArray:
+    """A `.npy` file that rows are appended to. NumPy pads the header so that its length stays the same."""
+
+    def __init__(self, path: Path, row: tuple[int, ...]) -> None:
+        self.path, self.row, self.rows, self.crc32 = path, row, 0, 0
+        path.write_bytes(self._header())
+
+    def append(self, values: np.ndarray) -> None:
+        """Write the rows first and the header after, so that the file is valid at every moment."""
+        values = np.ascontiguousarray(values, "<f8")
+        with self.path.open("r+b") as file:
+            file.seek(0, os.SEEK_END)
+            file.write(values.data)
+            file.flush()
+            self.rows, self.crc32 = self.rows + len(values), zlib.crc32(values.data, self.crc32)
+            file.seek(0)
+            file.write(self._header())
+
+    def _header(self) -> bytes:
+        header = io.BytesIO()
+        np.lib.format.write_array_header_1_0(
+            header, {"descr": "<f8", "fortran_order": False, "shape": (self.rows, *self.row)}
+        )
+        return header.getvalue()
+
+
+def read_array(path: Path, promised: dict[str, int] | None = None) -> np.ndarray:
+    """Map a file, and check it against the rows and checksum that its rank has `promised`."""
+    try:
+        values = np.asarray(np.load(path, mmap_mode="r"))
+    except FileNotFoundError:
+        raise MissingHistory(f"{path} is missing. Copy the files of every node into this folder.") from None
+    except (ValueError, EOFError) as error:
+        raise HistoryError(f"{path} is damaged or truncated: {error}.") from None
+    if promised is None:
+        return values
+    values = np.atleast_1d(values)[: promised["rows"]]
+    if len(values) < promised["rows"] or zlib.crc32(values.ravel().data) != promised["crc32"]:
+        raise HistoryError(f"{path} is not what this run wrote: it is damaged, or belongs to another run.")
+    return values

@@ -1,0 +1,109 @@
+"""One run's history, merged and per rank."""
+
+import html
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from .files import TIMINGS
+from .table import cells, html_table, text_table
+
+
+@dataclass(repr=False, eq=False)
+class RankHistory:
+    """One rank's own values: `losses` per batch, and `metrics` and `timings` per epoch."""
+
+    losses: np.ndarray
+    metrics: np.ndarray
+    timings: dict[str, np.ndarray]
+
+
+@dataclass(repr=False, eq=False)
+class History:
+    """A run, as `read_history` returns it. Index it by column name: `history["accuracy"]`.
+
+    `losses` and `lrs` have one value per batch, and `metrics` one row per epoch, in the order of `names`.
+    `ranks` holds each rank's own values, and `run` the run's description.
+    """
+
+    run: dict[str, Any]
+    losses: np.ndarray
+    metrics: np.ndarray
+    lrs: np.ndarray
+    timings: dict[str, np.ndarray]
+    ranks: list[RankHistory] = field(default_factory=list)
+
+    @property
+    def names(self) -> list[str]:
+        """The columns of `metrics`, `valid_loss` first."""
+        return list(self.run["names"])
+
+    @property
+    def finished(self) -> bool:
+        """False while the run goes on, and after it failed, was interrupted or was killed."""
+        return bool(self.run["status"] == "finished")
+
+    @property
+    def columns(self) -> dict[str, np.ndarray]:
+        """The epoch table by column: `epoch`, `train_loss`, the `names`, and `time` in seconds."""
+        ends = self.timings["last_batch"].astype(int)
+        train_loss = [mean_loss(self.losses[start:end]) for start, end in zip([0, *ends], ends)]
+        scores = dict(zip(self.names, self.metrics.T))
+        return {
+            "epoch": np.arange(len(ends)),
+            "train_loss": np.array(train_loss),
+            **scores,
+            "time": self.timings["seconds"],
+        }
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        columns = self.columns
+        if name not in columns:
+            raise KeyError(f"No column {name!r}; this run has {', '.join(columns)}.")
+        return columns[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.columns)
+
+    def to_pandas(self, per_rank: bool = False) -> Any:
+        """A frame with a row per epoch, or per rank and epoch. It needs pandas installed."""
+        import pandas
+
+        if not per_rank:
+            return pandas.DataFrame(self.columns)
+        epochs = np.arange(len(self.metrics))
+        own = [
+            {"rank": r, "epoch": epochs, **dict(zip(self.names, x.metrics.T)), **x.timings}
+            for r, x in enumerate(self.ranks)
+        ]
+        return pandas.concat(map(pandas.DataFrame, own), ignore_index=True)
+
+    def summary(self) -> str:
+        """One line on the size of the run and how it ended."""
+        status = "finished" if self.finished else f"unfinished ({self.run['status']})"
+        return f"{self.run['world_size']} rank(s), {len(self.metrics)} epoch(s), {len(self.losses)} batches, {status}"
+
+    def __repr__(self) -> str:
+        return f"{text_table(*self._table())}\n{self.summary()}"
+
+    def _repr_html_(self) -> str:
+        return f"{html_table(*self._table())}<p>{html.escape(self.summary())}</p>"
+
+    def _table(self) -> tuple[list[str], list[list[str]]]:
+        columns = self.columns
+        return list(columns), [cells(row) for row in zip(*columns.values())]
+
+
+def mean_loss(losses: Any) -> float:
+    """An epoch's training loss: the mean of its batches' losses."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        return float(np.mean(losses)) if len(losses) else np.nan
+
+
+def named_timings(table: np.ndarray) -> dict[str, np.ndarray]:
+    """The columns of a timings table, and the `items_per_second` that follow from them."""
+    timings = dict(zip(TIMINGS, np.array(table).T))
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return {**timings, "items_per_second": timings["items"] / timings["train_seconds"]}

@@ -1,0 +1,142 @@
+"""Read a history folder, and merge its ranks."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .files import (
+    PER_BATCH,
+    RANK_FILE,
+    RUN_FILE,
+    TIMINGS,
+    HistoryError,
+    MissingHistory,
+    read_array,
+    read_json,
+)
+from .history import History, RankHistory, named_timings
+
+Reader = Callable[[str, int], np.ndarray]
+"""Gives one table of one rank, cut to the rows that all ranks have completed."""
+
+
+def read_history(cache_path: str | Path, *, per_rank: bool = True) -> History:
+    """The run in a folder, with named columns, each rank's values and the run's description.
+
+    A running or killed job gives the part that all ranks completed. `per_rank=False` leaves `ranks` empty.
+    """
+    run, read = _open(cache_path)
+    ranks = range(run["world_size"])
+    history = History(run, *_merged(read, ranks), np.array(read("lrs", 0)), named_timings(read("timings", 0)))
+    for rank in ranks if per_rank else ():
+        losses, metrics = np.array(read("losses", rank)), np.array(read("metrics", rank))
+        history.ranks.append(RankHistory(losses, metrics, named_timings(read("timings", rank))))
+    return history
+
+
+def read_metrics(cache_path: str | Path, n_gpus: int | None = None, reduce: bool = True) -> tuple[Any, Any]:
+    """`(losses, metrics)` of a run: a loss per batch, and a row per epoch with the validation loss first.
+
+    Ranks are merged by weight. With `reduce=False`, both are lists with one array per rank, each with a
+    leading axis of 1. `n_gpus` is checked against the run. An unfinished run gives a warning.
+    """
+    run, read = _open(cache_path)
+    ranks = range(run["world_size"])
+    if n_gpus is not None and n_gpus != len(ranks):
+        source = Path(cache_path) / (RUN_FILE if "run_id" in run else f"losses_{len(ranks) - 1}.npy")
+        raise HistoryError(f"n_gpus is {n_gpus}, but {source} shows a run on {len(ranks)} rank(s). Leave n_gpus out.")
+    if run["status"] != "finished":
+        warnings.warn(
+            f"The run in {cache_path} is unfinished ({run['status']}); this is the part that all ranks completed.",
+            stacklevel=2,
+        )
+    if reduce:
+        return _merged(read, ranks)
+    return [np.array(read("losses", r))[None] for r in ranks], [np.array(read("metrics", r))[None] for r in ranks]
+
+
+def _merged(read: Reader, ranks: range) -> tuple[np.ndarray, np.ndarray]:
+    losses = _weighted_sum((read("losses", r), read("weights", r)) for r in ranks)
+    return losses, _weighted_sum((read("metrics", r), read("metric_weights", r)) for r in ranks)
+
+
+def _weighted_sum(ranks: Iterable[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    """Entries of weight zero are left out, and an entry that no rank has is NaN."""
+    total = seen = np.empty(0)
+    for rank, (values, weights) in enumerate(ranks):
+        if rank == 0:
+            total, seen = np.zeros(values.shape), np.zeros(values.shape, bool)
+        for start in range(0, len(values), 2**16):  # in pieces that stay in the cache
+            part = slice(start, start + 2**16)
+            counted = weights[part] != 0
+            with np.errstate(invalid="ignore", over="ignore"):
+                np.add(total[part], values[part] * weights[part], out=total[part], where=counted)
+            seen[part] |= counted
+    total[~seen] = np.nan
+    return total
+
+
+def _open(cache_path: str | Path) -> tuple[dict[str, Any], Reader]:
+    folder = Path(cache_path).expanduser()
+    if not folder.is_dir():
+        raise MissingHistory(f"{folder} is no folder. Pass the folder learn.path/cache_dir.")
+    found = [match for path in folder.iterdir() if (match := RANK_FILE.fullmatch(path.name))]
+    if (folder / RUN_FILE).exists():
+        return _open_run(folder, {int(match[2] or match[3]): match[0] for match in found})
+    if not found:
+        raise MissingHistory(f"{folder} holds no history: it has no {RUN_FILE} and no losses_0.npy.")
+    if any(match[1] not in ("losses", "metrics") for match in found):
+        raise MissingHistory(f"{folder / RUN_FILE} is missing. Copy it from the run's folder on any node.")
+    return _open_fastai(folder, 1 + max(int(match[2]) for match in found))
+
+
+def _open_run(folder: Path, present: dict[int, str]) -> tuple[dict[str, Any], Reader]:
+    run = read_json(folder / RUN_FILE, ("run_id", "world_size", "names", "status"))
+    if max(present, default=0) >= run["world_size"]:
+        raise HistoryError(
+            f"{folder / present[max(present)]} belongs to another run: this one has {run['world_size']} rank(s)."
+        )
+    records = []
+    for rank in range(run["world_size"]):
+        path = folder / f"rank_{rank}.json"
+        if not path.exists():
+            raise MissingHistory(
+                f"Rank {rank} is missing from {folder} ({path.name}, losses_{rank}.npy, …). Copy the files of every node into it."
+            )
+        records.append(read_json(path, ("run_id", "status", "files")))
+        if records[-1]["run_id"] != run["run_id"]:
+            raise HistoryError(f"{path} and losses_{rank}.npy belong to another run than {RUN_FILE} does.")
+    run["status"] = next((each["status"] for each in records if each["status"] != "finished"), run["status"])
+    batches, epochs = (min(each["files"][table]["rows"] for each in records) for table in ("losses", "metrics"))
+
+    def read(table: str, rank: int) -> np.ndarray:
+        values = read_array(folder / f"{table}_{rank}.npy", records[rank]["files"][table])
+        return values[: batches if table in PER_BATCH else epochs]
+
+    return run, read
+
+
+def _open_fastai(folder: Path, ranks: int) -> tuple[dict[str, Any], Reader]:
+    """fastai v1 wrote losses and metrics alone, so the ranks weigh the same."""
+    tables = {"losses": [read_array(folder / f"losses_{rank}.npy") for rank in range(ranks)]}
+    if any(folder.glob("metrics_*.npy")):
+        tables["metrics"] = [read_array(folder / f"metrics_{rank}.npy") for rank in range(ranks)]
+    else:
+        tables["metrics"] = [np.empty((0, 1))] * ranks
+    for (table, arrays), axes in zip(tables.items(), (1, 2)):
+        for rank, values in enumerate(arrays):
+            if values.shape != arrays[0].shape or values.ndim != axes:
+                raise HistoryError(
+                    f"{folder / f'{table}_{rank}.npy'} has shape {values.shape}, which does not fit this run."
+                )
+    batches, (epochs, width) = len(tables["losses"][0]), tables["metrics"][0].shape
+    timings = np.full((epochs, len(TIMINGS)), np.nan)
+    timings[:, 0] = np.linspace(0, batches, epochs + 1)[1:].round()
+    tables["weights"] = [np.broadcast_to(1 / ranks, batches)] * ranks
+    tables["metric_weights"] = [np.broadcast_to(1 / ranks, (epochs, width))] * ranks
+    tables["lrs"], tables["timings"] = [np.empty(0)], [timings] * ranks
+    names = ["valid_loss", *(f"metric_{i}" for i in range(1, width))]
+    return {"world_size": ranks, "names": names, "status": "finished"}, lambda table, rank: tables[table][rank]

@@ -1,0 +1,41 @@
+"""Rows of figures as plain text or HTML."""
+
+import html
+from collections.abc import Iterable, Sequence
+
+
+def cells(row: Iterable[float]) -> list[str]:
+    """An epoch's number, its scores and its seconds, as text."""
+    epoch, *scores, seconds = row
+    shown = ["-" if x != x else f"{x:.6f}" if x == 0 or 1e-4 <= abs(x) < 1e4 else f"{x:.3e}" for x in scores]
+    time = (
+        "-"
+        if seconds != seconds
+        else f"{seconds:.2f}s"
+        if seconds < 60
+        else "{:.0f}:{:02.0f}".format(*divmod(seconds // 1, 60))
+    )
+    return [f"{epoch:.0f}", *shown, time]
+
+
+def text_row(header: Sequence[str], row: Sequence[str]) -> str:
+    """One line, in columns that depend on the header alone, so that lines can be printed as they come."""
+    widths = [5, *(max(len(name), 10) for name in header[1:-1]), 7]
+    return "  ".join(cell.rjust(width) for cell, width in zip(row, widths))
+
+
+def text_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """The header and all rows."""
+    return "\n".join(text_row(header, row) for row in [header, *rows])
+
+
+def html_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """The same for a notebook. The classes keep MathJax away from names with dollar signs."""
+
+    def line(tag: str, row: Sequence[str]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) + "</tr>"
+
+    body = "".join(line("td", row) for row in rows)
+    return (
+        f'<table class="tex2jax_ignore mathjax_ignore"><thead>{line("th", header)}</thead><tbody>{body}</tbody></table>'
+    )

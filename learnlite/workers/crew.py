@@ -1,0 +1,181 @@
+"""The parent's side of a set of ranks: start them, pass on what they say, and end them."""
+
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import threading
+import time
+import warnings
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Listener, wait
+from typing import IO, Any
+
+from ..callbacks.screen import show
+from ..distributed.same_host import anonymous_file
+from ..distributed.transport import RankFailure
+from .failure import Failure
+from .rank import Order, Ticket
+from .template import FORKS, start_rank
+
+GRACE_SECONDS = 3.0
+"""How long the other ranks get to stop by themselves once one has failed."""
+
+
+@dataclass
+class Member:
+    """One rank, as the parent sees it."""
+
+    order: Order
+    process: Any
+    connection: Any = None
+    done: bool = False
+    has_state: bool = False
+    failure: Failure | None = None
+    state: tuple[int | None, Failure | None] | None = None
+
+    @property
+    def rank(self) -> int:
+        return self.order.launch.rank
+
+    @property
+    def dead(self) -> bool:
+        return self.process.returncode is not None
+
+    def obituary(self) -> RankFailure:
+        """The error for a rank that ended without a word."""
+        code = self.process.returncode
+        if code >= 0:
+            return RankFailure(f"Rank {self.rank} exited with code {code}.")
+        hint = " The system does that when memory runs out; try a smaller batch." if -code == signal.SIGKILL else ""
+        return RankFailure(f"Rank {self.rank} was killed by {signal.Signals(-code).name} (signal {-code}).{hint}")
+
+
+class Crew:
+    """Ranks and their files, all of which are gone once `stack` has unwound."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self.stack, self.members = stack, list[Member]()
+        self.folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="learnlite-", ignore_cleanup_errors=True))
+        self.signals: list[int] = []  # received by the parent, and still to be passed on
+        self.troubled: list[Member] = []  # in the order in which they failed or died
+        self.warned: dict[Any, Any] = {}
+        self.polled, self.interrupted = 0.0, False
+
+    def new_file(self) -> tuple[IO[bytes], str]:
+        """A file that only this user's processes can open, and its path."""
+        if FORKS:
+            file = self.stack.enter_context(anonymous_file())
+            path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
+        else:
+            descriptor, path = tempfile.mkstemp(dir=self.folder)
+            os.close(descriptor)
+        return self.stack.enter_context(open(path, "r+b")), path
+
+    def start(self, orders: list[Order]) -> None:
+        """Start a rank per order."""
+        key = os.urandom(32)
+        address = os.path.join(self.folder, "parent") if os.name == "posix" else None
+        listener = self.stack.enter_context(Listener(address, backlog=len(orders), authkey=key))
+        self.stack.callback(self._end)
+        for order in orders:
+            self.members.append(Member(order, start_rank(Ticket(listener.address, key, self.folder))))
+        # Accepting cannot be polled, and a rank may die before it calls.
+        self.greeter = threading.Thread(target=self._greet, args=[listener], daemon=True)
+        self.greeter.start()
+
+    def wait(self) -> None:
+        """Until all ranks are done, or the grace after the first failure is over."""
+        deadline = None
+        while not all(member.done or member.dead for member in self.members):
+            self.listen()
+            # After an interrupt, every rank may finish its step.
+            if any(m.dead or (m.failure and not self.interrupted) for m in self.troubled):
+                deadline = deadline or time.monotonic() + GRACE_SECONDS
+                if time.monotonic() > deadline:
+                    return
+
+    def fetch(self, member: Member) -> tuple[str, int] | None:
+        """Have a rank write its result and state; None if it dies first."""
+        _, path = self.new_file()
+        with suppress(OSError):
+            member.connection.send(path)
+        while member.state is None and not member.dead:
+            self.listen()
+        start, failure = member.state or (None, None)
+        if failure:
+            raise TypeError(f"Rank {member.rank}'s result cannot be sent back: {failure.message}")
+        return None if start is None else (path, start)
+
+    def listen(self) -> None:
+        """Handle what the ranks have said, and notice those that have died."""
+        if self.signals and all(member.connection or member.dead for member in self.members):
+            self._signal(self.signals.pop())
+        talking = {m.connection: m for m in self.members if m.connection and not m.connection.closed}
+        starting = len(talking) < len(self.members) and self.greeter.is_alive()
+        for connection in wait(list(talking), 0.002 if starting else 0.05):
+            try:
+                message = talking[connection].connection.recv()
+            except (EOFError, OSError):
+                talking[connection].connection.close()
+                self.polled = 0.0
+            else:
+                self._handle(talking[connection], *message)
+        # A dead rank's loader workers can hold its connection open.
+        if time.monotonic() - self.polled > 0.1:
+            self.polled = time.monotonic()
+            for member in self.members:
+                if not member.dead and member.process.poll() is not None:
+                    self.troubled.append(member)
+                    _kill(member)
+
+    def _handle(self, member: Member, kind: str, *content: Any) -> None:
+        if kind == "print":
+            print(content[1], end="", file=getattr(sys, content[0]), flush=True)
+        elif kind == "warn":
+            warnings.warn_explicit(*content, registry=self.warned)  # type: ignore[call-overload]
+        elif kind == "show":
+            show(*content)
+        elif kind == "state":
+            member.state = content
+        else:
+            member.done, (member.failure, member.has_state) = True, content
+            if member.failure:
+                self.troubled.append(member)
+
+    def _greet(self, listener: Listener) -> None:
+        with suppress(OSError, EOFError):
+            for _ in self.members:
+                connection = listener.accept()
+                pid = connection.recv()
+                member = next(m for m in self.members if m.process.pid == pid)
+                connection.send_bytes(pickle.dumps(member.order))
+                member.connection = connection
+
+    def _signal(self, number: int) -> None:
+        self.interrupted = True
+        for member in self.members:
+            if not (member.done or member.dead):
+                with suppress(ProcessLookupError):
+                    os.kill(member.process.pid, number)
+
+    def _end(self) -> None:
+        for member in self.members:
+            if not member.dead:
+                _kill(member)
+        for member in self.members:
+            with suppress(RuntimeError):  # the template may be what died
+                while member.process.poll() is None:
+                    time.sleep(0.001)
+            if member.connection:
+                member.connection.close()
+        show("close")
+
+
+def _kill(member: Member) -> None:
+    """End a rank with its loader workers. One that has only just started has no process group yet."""
+    for kill in [os.killpg, os.kill][: 2 - member.dead] if os.name == "posix" else [os.kill]:
+        with suppress(ProcessLookupError, PermissionError):
+            kill(member.process.pid, getattr(signal, "SIGKILL", signal.SIGTERM))

@@ -1,0 +1,208 @@
+"""The life of one rank: call the parent, do its work, report, and hand over state if asked."""
+
+import io
+import multiprocessing
+import os
+import pickle
+import queue
+import shutil
+import signal
+import sys
+import threading
+import traceback
+import types
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Client
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NoReturn
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+from ..callbacks import screen
+from ..distributed import group
+from ..distributed.launchers import Launch, loopback_interface
+from ..distributed.rendezvous import meet
+from .failure import Failure
+from .homing import send_home
+from .parcel import Unpacker
+from .surroundings import Surroundings
+from .template import FORKS
+
+
+@dataclass
+class Ticket:
+    """How a new process reaches its parent, through a socket in a private folder."""
+
+    address: str
+    key: bytes
+    folder: str
+
+
+@dataclass
+class Order:
+    """What a rank is to do."""
+
+    launch: Launch
+    local_size: int
+    gpu: int | None
+    backend: str
+    surroundings: Surroundings
+    parcel: str
+    start: int
+
+
+class _Parent:
+    """The connection to the parent. A thread listens on it, so that a busy rank still dies with the parent."""
+
+    def __init__(self, ticket: Ticket) -> None:
+        self.ticket, self.pid = ticket, os.getpid()
+        self.connection = Client(ticket.address, authkey=ticket.key)
+        self.connection.send(self.pid)
+        self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.outbox: queue.Queue[bytes] = queue.Queue(256)
+        for duty in self._listen, self._speak:
+            threading.Thread(target=duty, daemon=True).start()
+
+    def send(self, *message: Any) -> None:
+        self.outbox.put(pickle.dumps(message))
+
+    def _speak(self) -> None:
+        # On a thread, where no interrupt can cut a message in half.
+        with suppress(OSError):
+            while True:
+                self.connection.send_bytes(self.outbox.get())
+
+    def _listen(self) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                self.inbox.put(pickle.loads(self.connection.recv_bytes()))
+        shutil.rmtree(self.ticket.folder, ignore_errors=True)
+        _die()
+
+
+class _Output(io.TextIOBase):
+    """Sends whole lines to the parent's stream of the same name."""
+
+    encoding = "utf-8"
+
+    def __init__(self, parent: _Parent, name: str) -> None:
+        self.parent, self.name, self.held, self.real = parent, name, "", getattr(sys, name)
+
+    def write(self, text: str) -> int:
+        if os.getpid() != self.parent.pid:  # a forked loader worker
+            os.write(self.fileno(), text.encode(errors="replace"))
+        else:
+            self.held += text
+            if "\n" in text or "\r" in text:
+                self.flush()
+        return len(text)
+
+    def flush(self) -> None:
+        text, self.held = self.held, ""
+        if text and os.getpid() == self.parent.pid:
+            self.parent.send("print", self.name, text)
+
+    def fileno(self) -> int:
+        return int(self.real.fileno())
+
+
+def main() -> None:
+    """The entry of a fresh interpreter."""
+    serve(pickle.load(sys.stdin.buffer))
+
+
+def serve(ticket: Ticket) -> NoReturn:
+    """Run until the parent ends this process."""
+    try:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        parent = _Parent(ticket)
+        _redirect(parent)
+        order = parent.inbox.get()
+        result, changing, kept, failure = None, None, [], None
+        try:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            work, changing, kept = _prepare(order, ticket)
+            result = work()
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+        except BaseException as error:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            failure = Failure.of(error, kept)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        parent.send("done", failure, changing is not None)
+        while True:
+            try:
+                with open(parent.inbox.get(), "r+b") as file:
+                    start = send_home(file, result, changing or [], kept)
+                parent.send("state", start, None)
+            except Exception as error:
+                parent.send("state", None, Failure.of(error, kept))
+    except BaseException:
+        traceback.print_exc(file=sys.__stderr__)
+    finally:
+        os._exit(1)
+
+
+def _redirect(parent: _Parent) -> None:
+    def warn(message: Any, category: Any, filename: str, lineno: int, *_: Any) -> None:
+        if os.getpid() != parent.pid:
+            sys.stderr.write(warnings.formatwarning(message, category, filename, lineno))
+        else:
+            known = next(kind for kind in category.__mro__ if kind.__module__ == "builtins")
+            parent.send("warn", str(message), known, filename, lineno)
+
+    sys.stdout, sys.stderr = _Output(parent, "stdout"), _Output(parent, "stderr")
+    warnings.showwarning = warn  # type: ignore[assignment]
+    screen.relay = lambda *message: parent.send("show", *message)
+
+
+def _prepare(order: Order, ticket: Ticket) -> tuple[Any, list[Any], list[Any]]:
+    launch = order.launch
+    order.surroundings.adopt(order.local_size)
+    os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)
+    variables = {
+        "RANK": launch.rank,
+        "WORLD_SIZE": launch.size,
+        "LOCAL_RANK": launch.local_rank,
+        "LOCAL_WORLD_SIZE": order.local_size,
+    }
+    variables.update(MASTER_ADDR=launch.address, MASTER_PORT=launch.port)  # type: ignore[call-overload]
+    os.environ.update({name: str(value) for name, value in variables.items()})
+    device = torch.device("cpu") if order.gpu is None else group.choose_gpu(order.gpu)
+    unpacker = Unpacker(order.parcel, order.start, device)
+    (work, changing), kept = unpacker.load(), unpacker.load()
+    _introduce(kept)
+    if launch.one_node:
+        os.environ.update(GLOO_SOCKET_IFNAME=loopback_interface(), NCCL_SOCKET_IFNAME=loopback_interface())
+    store = dist.FileStore(os.path.join(ticket.folder, "store"), launch.size) if launch.one_node else meet(launch)
+    group.join(launch, store, order.backend)
+    return work, changing, kept
+
+
+def _introduce(code: list[Any]) -> None:
+    """Let the plain pickles between a rank and its loader workers carry what the user's cells define."""
+
+    def from_cell(obj: Any) -> bool:
+        return isinstance(obj, type | types.FunctionType) and (obj.__module__ == "__main__" or "<" in obj.__qualname__)
+
+    def by_value(_: object, obj: Any) -> Any:
+        return (cloudpickle.loads, (cloudpickle.dumps(obj),)) if from_cell(obj) else NotImplemented
+
+    vars(sys.modules["__main__"]).update({obj.__name__: obj for obj in code if from_cell(obj)})
+    if FORKS:
+        multiprocessing.set_start_method("fork", force=True)
+    else:
+        ForkingPickler.reducer_override = by_value  # type: ignore[attr-defined]
+
+
+def _die() -> NoReturn:
+    """End this rank, and the loader workers in its process group."""
+    if hasattr(os, "killpg"):
+        os.killpg(0, signal.SIGKILL)
+    os._exit(1)

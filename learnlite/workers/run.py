@@ -1,0 +1,135 @@
+"""Run work on new ranks: a learner's, whose state comes back, or any function."""
+
+import inspect
+import pickle
+import signal
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+
+from ..core.signals import handling
+from ..distributed import group
+from ..distributed.launchers import LOOPBACK, Launch
+from .crew import Crew
+from .culprit import find_culprit
+from .homing import find_homes, receive
+from .parcel import Packer
+from .rank import Order
+from .surroundings import Surroundings
+
+T = TypeVar("T")
+
+
+def launch(
+    fn: Callable[..., T], nprocs: int, *, nnodes: int = 1, node_rank: int = 0, master: str | None = None
+) -> list[T]:
+    """Run `fn()` on `nprocs` new ranks of this node, in one process group, and return each one's result.
+
+    If `fn` needs an argument, it gets the rank. For several nodes, run this on each, with its
+    `node_rank` and the same `master="host:port"` of node 0. Rank `r` of a node uses GPU `r`, if there are GPUs.
+    """
+    if nprocs < 1 or not 0 <= node_rank < nnodes:
+        raise ValueError(
+            f"launch needs nprocs of 1 or more, and node_rank below nnodes; got {nprocs}, {node_rank} and {nnodes}."
+        )
+    host, _, port = (master or LOOPBACK).partition(":")
+    if (nnodes > 1 and not master) or not (port or "0").isdecimal():
+        raise ValueError(f'With several nodes, pass master="host:port", the address of node 0; got {master!r}.')
+    gpus: list[int | None] = [i if torch.cuda.is_available() else None for i in range(nprocs)]
+    group.check_gpu(nprocs - 1)
+    launches = [
+        Launch(
+            "launch",
+            node_rank * nprocs + i,
+            nnodes * nprocs,
+            i,
+            host,
+            int(port or 29500),
+            one_node=nnodes == 1,
+        )
+        for i in range(nprocs)
+    ]
+    parameters = inspect.signature(fn).parameters.values()
+    wants_rank = any(
+        p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters
+    )
+    return _run((lambda: fn(group.rank_distrib())) if wants_rank else fn, launches, gpus, {"fn": fn}, [], [])
+
+
+def run_on_workers(
+    work: Callable[[], T],
+    gpus: Sequence[int | None],
+    named: dict[str, Any],
+    roots: Sequence[Any],
+    fixed: Sequence[Any],
+) -> T:
+    """Run `work` on one rank per entry of `gpus`, and return rank 0's result.
+
+    However it ends, the state under `roots`, short of `fixed`, comes back into the same objects.
+    `named` is where to look for whatever cannot be sent.
+    """
+    launches = [Launch("workers", i, len(gpus), i, LOOPBACK, 0, one_node=True) for i in range(len(gpus))]
+    return _run(work, launches, gpus, named, *find_homes(roots, fixed))[0]
+
+
+def _run(
+    work: Callable[[], T],
+    launches: list[Launch],
+    gpus: Sequence[int | None],
+    named: dict[str, Any],
+    changing: list[Any],
+    kept: list[Any],
+) -> list[T]:
+    with ExitStack() as stack:
+        crew = Crew(stack)
+        file, path = crew.new_file()
+        packer = Packer(file)
+        try:
+            packer.dump((work, changing))
+        except (
+            TypeError,
+            AttributeError,
+            NotImplementedError,
+            RuntimeError,
+            ValueError,
+            pickle.PicklingError,
+        ) as error:
+            raise TypeError(
+                f"{find_culprit(named) or 'The work'} cannot be sent to the ranks: {error}. "
+                "Create it on the ranks instead, e.g. in on_train_begin or at first use."
+            ) from error
+        kept = kept + packer.code
+        packer.dump(kept)
+        # NCCL refuses two ranks on one GPU.
+        backend = "gloo" if None in gpus or len(set(gpus)) < len(gpus) else group.default_backend(torch.device("cuda"))
+        shared = backend, Surroundings(), path, packer.finish()
+        crew.start([Order(launch, len(gpus), gpu, *shared) for launch, gpu in zip(launches, gpus)])
+
+        received: list[int] = []
+        for number in signal.SIGINT, signal.SIGTERM:
+            stack.enter_context(handling(number, partial(_pass_on, number, received, crew)))
+        crew.wait()
+        results = []
+        if changing or not (crew.troubled or received):
+            for member in crew.members:
+                if member.has_state and not member.dead and (state := crew.fetch(member)):
+                    results.append(receive(*state, changing, kept))
+                    if changing:  # the first rank that can still tell
+                        break
+        if received:
+            raise KeyboardInterrupt if received[0] == signal.SIGINT else SystemExit(128 + received[0])
+        if crew.troubled:
+            first = min(crew.troubled, key=lambda member: bool(member.failure and member.failure.secondary))
+            raise first.failure.rebuild(first.rank, kept) if first.failure else first.obituary()
+        return results
+
+
+def _pass_on(number: int, received: list[int], crew: Crew) -> None:
+    """The first signal goes to the ranks, which stop in good order. A second interrupt ends them at once."""
+    if received and number == signal.SIGINT:
+        raise KeyboardInterrupt
+    received.append(number)
+    crew.signals.append(number)

@@ -1,0 +1,59 @@
+"""What a rank takes over from the process that starts it, besides the work itself."""
+
+import importlib
+import os
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..core.randomness import get_streams, set_streams
+from ..distributed import threads
+
+CUDNN_SWITCHES = ("benchmark", "deterministic", "enabled", "allow_tf32")
+
+
+def _torch_settings() -> dict[str, Any]:
+    return {
+        "dtype": torch.get_default_dtype(),
+        "matmul": torch.get_float32_matmul_precision(),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "warn_only": torch.is_deterministic_algorithms_warn_only_enabled(),
+        "anomaly": torch.is_anomaly_enabled(),
+        "cudnn": {name: getattr(torch.backends.cudnn, name) for name in CUDNN_SWITCHES},
+        "threads": None if threads.is_default() else torch.get_num_threads(),
+        "seed": torch.initial_seed(),
+    }
+
+
+@dataclass
+class Surroundings:
+    """Captured when made, so that each fit sees the folder, path, environment and settings of its moment."""
+
+    folder: str = field(default_factory=os.getcwd)
+    path: list[str] = field(default_factory=lambda: list(sys.path))
+    argv: list[str] = field(default_factory=lambda: list(sys.argv))
+    environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
+    settings: dict[str, Any] = field(default_factory=_torch_settings)
+    streams: dict[str, Any] = field(default_factory=get_streams)
+
+    def adopt(self, ranks: int) -> None:
+        """Make them this process's, as one of `ranks` on this host."""
+        os.chdir(self.folder)
+        sys.path[:], sys.argv[:] = self.path, self.argv
+        importlib.invalidate_caches()
+        os.environ.clear()
+        os.environ.update(self.environment)
+        settings = self.settings
+        torch.set_default_dtype(settings["dtype"])
+        torch.set_float32_matmul_precision(settings["matmul"])
+        if settings["deterministic"]:
+            torch.use_deterministic_algorithms(True, warn_only=settings["warn_only"])
+        torch.set_anomaly_enabled(settings["anomaly"])
+        for name, value in settings["cudnn"].items():
+            setattr(torch.backends.cudnn, name, value)
+        torch.set_num_threads(settings["threads"] or max(1, torch.get_num_threads() // ranks))
+        os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))  # marks the count as settled
+        torch.manual_seed(settings["seed"])
+        set_streams(self.streams)

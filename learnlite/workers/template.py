@@ -1,0 +1,176 @@
+"""A clean process that has imported torch and run nothing, from which ranks are forked in milliseconds.
+
+The user's own process is never forked: its threads or its CUDA context would break the child.
+"""
+
+import atexit
+import gc
+import importlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+FORKS = sys.platform == "linux"
+"""Elsewhere fork is unsafe or missing, and each rank is a fresh interpreter."""
+READ_AT_IMPORT = (
+    "OMP_",
+    "MKL_",
+    "OPENBLAS_",
+    "KMP_",
+    "GOMP_",
+    "TORCH",
+    "PYTORCH",
+    "ATEN_",
+    "ONEDNN_",
+    "LD_",
+    "PYTHON",
+    "MALLOC_",
+    "CUDA_",
+)
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+"""glibc otherwise hands large temporaries back to the system, and pays page faults for them at each step."""
+
+
+def python(module: str, **options: Any) -> "subprocess.Popen[bytes]":
+    """Run `main()` of a module of this package, in a session of its own so that Ctrl-C reaches only the parent."""
+    # A file in the working folder must not stand in for a module that torch imports.
+    path = [entry for entry in sys.path if entry and Path(entry) != Path.cwd()] + [str(Path(__file__).parents[2])]
+    program = f"import sys; sys.path[:] = {path!r}; from {__package__}.{module} import main; main()"
+    environment = {**ALLOCATOR, **os.environ}
+    return subprocess.Popen(
+        [sys.executable, "-c", program],
+        stdin=subprocess.PIPE,
+        env=environment,
+        start_new_session=True,
+        **options,
+    )
+
+
+class Template:
+    """The parent's handle on the template process."""
+
+    def __init__(self) -> None:
+        self.made_for, self.lock = _circumstances(), threading.Lock()
+        reading, writing = os.pipe()
+        self.process = python("template", pass_fds=[writing])
+        os.close(writing)
+        self.answers = open(reading, "rb")  # noqa: SIM115
+        self.asked = self.answered = 0
+        self._send(writing)
+
+    def ask(self, *request: Any) -> Any:
+        """Send a request, and wait for its answer."""
+        with self.lock:
+            try:
+                self.asked += 1
+                self._send((self.asked, *request))
+                while self.answered != self.asked:  # an interrupt may have left an earlier answer unread
+                    self.answered, answer = pickle.load(self.answers)
+            except (EOFError, OSError):
+                raise RuntimeError(
+                    "The process that starts ranks has ended; its own error, if any, is shown above. Try again."
+                ) from None
+        return answer
+
+    def close(self) -> None:
+        """End the template."""
+        self.process.kill()
+        with suppress(OSError):
+            self.process.communicate()
+        self.answers.close()
+
+    def _send(self, message: object) -> None:
+        assert self.process.stdin
+        self.process.stdin.write(pickle.dumps(message))
+        self.process.stdin.flush()
+
+
+class Forked:
+    """A rank forked from the template, with the part of `Popen`'s interface that the parent uses."""
+
+    def __init__(self, template: Template, ticket: object) -> None:
+        self.template, self.pid = template, template.ask("fork", ticket)
+        self.returncode: int | None = None
+
+    def poll(self) -> int | None:
+        if self.returncode is None:
+            self.returncode = self.template.ask("poll", self.pid)
+        return self.returncode
+
+
+_template: Template | None = None
+
+
+def warm_up() -> Template | None:
+    """Start the template unless it runs already, without waiting for it."""
+    global _template
+    if FORKS and (_template is None or _template.process.poll() is not None or _template.made_for != _circumstances()):
+        _close()
+        _template = Template()
+    return _template if FORKS else None
+
+
+def start_rank(ticket: object) -> "Forked | subprocess.Popen[bytes]":
+    """Start one rank, which calls back as its `ticket` says."""
+    if template := warm_up():
+        return Forked(template, ticket)
+    process = python("rank")
+    assert process.stdin
+    with process.stdin:
+        pickle.dump(ticket, process.stdin)
+    return process
+
+
+@atexit.register
+def _close() -> None:
+    if _template is not None and _template.made_for[0] == os.getpid():
+        _template.close()
+
+
+def _circumstances() -> tuple[Any, ...]:
+    """What a running template cannot catch up with."""
+    cpus = os.sched_getaffinity(0)
+    return (
+        os.getpid(),
+        cpus,
+        {
+            name: value
+            for name, value in os.environ.items()
+            if name.startswith(READ_AT_IMPORT) and name != "TORCHINDUCTOR_CACHE_DIR"
+        },
+    )
+
+
+def main() -> None:
+    """The template's own loop. It ends when the parent does."""
+    requests = sys.stdin.buffer
+    answers = open(pickle.load(requests), "wb", buffering=0)  # noqa: SIM115
+    gc.disable()
+    from ..core.torch_private import PRELOADED
+    from . import rank
+
+    for module in PRELOADED, "learnlite.learner":
+        importlib.import_module(module)
+    gc.freeze()  # the collector would otherwise touch, and so copy, every page in every rank
+    gc.enable()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # ranks may still be saving
+    with suppress(EOFError, BrokenPipeError):
+        while True:
+            number, action, argument = pickle.load(requests)
+            answer: int | None
+            if action == "poll":
+                pid, status = os.waitpid(argument, os.WNOHANG)
+                answer = os.waitstatus_to_exitcode(status) if pid else None
+            elif (answer := os.fork()) == 0:
+                answers.close()
+                os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+                os.setsid()
+                rank.serve(argument)
+            answers.write(pickle.dumps((number, answer)))
+    os._exit(0)

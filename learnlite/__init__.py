@@ -1,11 +1,11 @@
 """A small PyTorch Learner that goes distributed in one line, with the same answer as one process."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 __version__ = "0.1.0"
 
-# Names load on first use, so that reading a history needs no torch.
+# Names load on first use, so that reading a history needs no torch. `__init__.pyi` shows them to type checkers.
 _NAMES = {
     "callbacks.checkpoint": "Checkpoint",
     "callbacks.gradients": "Accumulate ClipGrad",
@@ -32,38 +32,14 @@ _NAMES = {
     "workers.run": "launch",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
+__all__ = list(_HOMES)
 
-if TYPE_CHECKING:
-    from .callbacks.checkpoint import *
-    from .callbacks.gradients import *
-    from .callbacks.progress import *
-    from .callbacks.recorder import *
-    from .callbacks.schedules import *
-    from .callbacks.trackers import *
-    from .core.callback import *
-    from .core.data import *
-    from .core.losses import *
-    from .core.metrics import *
-    from .core.steps import *
-    from .core.world import *
-    from .distributed.group import *
-    from .distributed.parallel import *
-    from .distributed.recorder import *
-    from .distributed.trainer import *
-    from .distributed.transport import *
-    from .history.files import *
-    from .history.history import *
-    from .history.plots import *
-    from .history.read import *
-    from .learner import *
-    from .workers.run import *
-else:
-    __all__ = list(_HOMES)
 
-    def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
-            raise AttributeError(f"module 'learnlite' has no attribute {name!r}")
-        return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'learnlite' has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
 
-    def __dir__() -> list[str]:
-        return __all__
+
+def __dir__() -> list[str]:
+    return __all__

@@ -118,7 +118,8 @@ def restore_position(learn: Any, content: dict[str, Any], source: Path) -> None:
         own = _redealt(fit, world.rank)
         if world.rank == 0:
             print(
-                f"Resuming on {world.size} rank(s) from a checkpoint of {len(fit['ranks'])}: the global batch and random streams may differ."
+                f"Resuming on {world.size} rank(s) from a checkpoint of {len(fit['ranks'])}: "
+                "the global batch and random streams may differ."
             )
     for name, values in {**fit["tables"], **own}.items():
         recorder.tables()[name].frombytes(values.numpy().tobytes())
@@ -140,7 +141,8 @@ def restore_all(learn: Any, content: dict[str, Any], source: Path) -> None:
     same_batches = fit["settings"]["batch size"] == getattr(shard, "batch_size", None)
     if fit["position"] and not isinstance(shard, PlannedShard) and not (same_ranks or (same_batches and not shard.own)):
         raise ValueError(
-            f"{source} was made in mid-epoch of a stream or an own_share loader. Resume with the same ranks and batch size."
+            f"{source} was made in mid-epoch of a stream or an own_share loader. "
+            "Resume with the same ranks and batch size."
         )
     restore(learn, content, source)
     for p, trainable in zip(learn.bare_model.parameters(), fit["trainable"]):

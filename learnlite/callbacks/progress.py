@@ -21,7 +21,7 @@ class Progress(Callback):
         self.table = table
 
     def on_train_begin(self, **_: object) -> None:
-        self.refreshed, self.phase = 0.0, None
+        self.refreshed, self.phase = 0.0, (-1, False)
         self._show("open", self.learn.recorder.names)
 
     def on_batch_end(self, train: bool, epoch: int, **_: object) -> None:

@@ -63,7 +63,8 @@ def restore(learn: Job, content: dict[str, Any], source: Path, with_opt: bool = 
         sizes = [[len(group["params"]) for group in groups] for groups in (opt.param_groups, state["param_groups"])]
         if name != type(opt).__name__ or sizes[0] != sizes[1]:
             warnings.warn(
-                f"The {name} state in {source} does not fit this optimizer and its layer groups; only the weights were loaded.",
+                f"The {name} state in {source} does not fit this optimizer and its layer groups; "
+                "only the weights were loaded.",
                 stacklevel=3,
             )
             return

@@ -105,4 +105,4 @@ def show(action: str, *args: Any) -> None:
 
 
 def _meter(title: str, done: int, total: int | None, seconds: float, note: str, width: int | None) -> str:
-    return tqdm.format_meter(done, total, seconds, ncols=width, prefix=title, unit="batch", postfix=note)
+    return tqdm.format_meter(done, total or 0, seconds, ncols=width, prefix=title, unit="batch", postfix=note)

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from .callback import State
 from .losses import Mean, Sum, as_number, ratio, weigh, weight_of
 from .optim import parameters_of, step_optimizer
-from .replica import Replica
+from .replica import Replica, Role
 from .scoring import Score
 from .world import Number, World
 
@@ -32,19 +32,19 @@ class Gradients:
             self._set_aside()
         own, objective = as_number(loss.value), state.last_loss
         seed: Number = 1.0
-        idle = anyone_idle = state.skip_bwd
+        role: Role = "absent" if state.skip_bwd or state.stand_in else "full"
+        anyone_idle = False
         if self.world.size == 1 and closes and self.window is None:
             score = Score(own, own, 1.0)
             self.objective = own if objective is loss.value else as_number(objective)
         else:
             score, seed, idle, anyone_idle = self._weigh(loss, own, state, replica.describe_step())
+            role = "weightless" if idle and role == "full" else role
         if isinstance(seed, Tensor) or seed != 1.0:
             objective = objective * seed
         if self.scaler:
             objective = self.scaler.scale(objective)
-        # A rank whose batch reached no trainable parameter has nothing to add.
-        lone = self.world.size == 1
-        replica.backward(objective if lone or objective.requires_grad else None, closes, idle, anyone_idle)
+        replica.backward(objective, role, closes, anyone_idle)
         if closes:
             self._close(isinstance(loss, Sum))
         return score

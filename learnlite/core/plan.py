@@ -78,7 +78,7 @@ def whole_sampler(loader: DataLoader[Any]) -> Any:
     whole.num_samples = whole.total_size = len(whole.dataset)  # type: ignore[arg-type]
     for wrapper in reversed(outer):
         inner, whole = whole, copy.copy(wrapper)
-        whole.sampler = inner  # type: ignore[attr-defined]
+        whole.sampler = inner
     return whole
 
 

@@ -164,7 +164,8 @@ class Scorer:
         """A fresh copy of a torchmetrics object that merges its state through this world, and no other."""
         metric = copy.deepcopy(metric)
         metric.reset()
-        for part in metric.to(self.world.device).modules() if isinstance(metric, torch.nn.Module) else ():
+        parts: Any = metric.to(self.world.device).modules() if isinstance(metric, torch.nn.Module) else ()
+        for part in parts:
             part.dist_sync_fn, part.distributed_available_fn = self._gather_state, lambda: self.world.size > 1
         return metric
 

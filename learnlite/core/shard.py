@@ -50,8 +50,8 @@ class Shard:
         """Get ready for a pass. All ranks call this together."""
         self.epoch, self.position = epoch, position
         for part in *plans.sampler_chain(self.source), getattr(self.source, "dataset", None):
-            if hasattr(part, "set_epoch"):
-                part.set_epoch(epoch)
+            if set_epoch := getattr(part, "set_epoch", None):
+                set_epoch(epoch)
 
     def steps(self) -> Iterator[tuple[Any, int]]:
         """The pass, as batches and their item counts. A rank that has run out gets a stand-in with count 0."""
@@ -263,13 +263,11 @@ class StreamShard(Shard):
 
 def make_shard(loader: Loader, world: World, seed: int, train: bool, keep_all: bool = False) -> Shard:
     """Shard `loader` over `world`. `keep_all` overrides `drop_last`. All ranks call this together."""
-    source = loader.source if isinstance(loader, Shard) else loader
+    source: Any = loader.source if isinstance(loader, Shard) else loader
     check_loader(source, "The loader")
-    plain = isinstance(source, DataLoader) and type(source).__iter__ is DataLoader.__iter__
-    if isinstance(source, DataLoader) and plain and not isinstance(source.dataset, IterableDataset):
-        if not is_own_share(source):
-            return PlannedShard(source, world, seed, train, keep_all)
-    return StreamShard(source, world, seed, train, keep_all)
+    plain = type(source).__iter__ is DataLoader.__iter__ and not isinstance(source.dataset, IterableDataset)
+    kind = PlannedShard if plain and not is_own_share(source) else StreamShard
+    return kind(source, world, seed, train, keep_all)
 
 
 def _describe(loader: DataLoader[Any]) -> dict[str, Any]:

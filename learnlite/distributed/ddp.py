@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ..core import torch_private as private
 from ..core.job import Job, swapped
-from ..core.replica import Replica
+from ..core.replica import Replica, Role, add_gradients
 from .same_host import SameHost
 from .sameness import named_weights
 from .world import GroupWorld
@@ -44,7 +44,7 @@ class DistributedReplica(Replica):
         super().__init__(learn.bare_model)
         self.learn, self.world = learn, world
         self.shares_buffers = all(options.get(name) is not False for name in BUFFER_OPTIONS)
-        self.options = {"gradient_as_bucket_view": True, "process_group": world.device_group}
+        self.options: dict[str, Any] = {"gradient_as_bucket_view": True, "process_group": world.device_group}
         self.options.update({k: v for k, v in options.items() if k not in BUFFER_OPTIONS + NEEDLESS_OPTIONS})
         self.options["init_sync" if "init_sync" in DDP_OPTIONS else "broadcast_buffers"] = False
         self.wrappers: dict[tuple[bool, ...], DistributedDataParallel] = {}
@@ -80,17 +80,17 @@ class DistributedReplica(Replica):
             self._rewrap(trainable)
         return self.description
 
-    def backward(self, loss: Tensor | None, exchange: bool, idle: bool, anyone_idle: bool) -> None:
-        self.has_trained |= not idle
+    def backward(self, loss: Tensor, role: Role, exchange: bool, anyone_idle: bool) -> None:
+        self.has_trained |= role != "absent"
         self.source = 0
         if anyone_idle and self.buffer_owners:
-            self.source = self._first_rank(not idle, "the buffers")
+            self.source = self._first_rank(role != "absent", "the buffers")
         # The exchange can overlap backward only if an empty `grad` tells which parameters it did not reach.
         overlap = exchange and not anyone_idle and all(p.grad is None for p in self.synced)
         if overlap:
             self._arm()
-        if loss is not None:
-            self._discard_backward(loss) if idle else loss.backward()
+        if loss.requires_grad:  # this rank's batch may reach only frozen layers
+            add_gradients(loss, role, self.synced)
         if not exchange:
             return
         unused = [p for p in self.synced if p.grad is None]
@@ -103,7 +103,7 @@ class DistributedReplica(Replica):
         for p in self.outside:
             if p.grad is not None:
                 p.grad = self.world.add(p.grad.flatten(), 1 / self.world.size).view_as(p)
-        self._drop_unused(unused)
+        self._drop_unused(unused, role)
 
     def share_buffers(self, statistics: bool) -> None:
         owners, source = self.buffer_owners, self.source
@@ -152,19 +152,10 @@ class DistributedReplica(Replica):
         assert self.wrapper is not None
         self.world.waiting_for = "the gradients"
         # Registered late, so that a callback may bring a hook of its own.
-        if not private.comm_hooks(self.wrapper) and isinstance(self.world.transport, SameHost):
-            if self.world.device.type == "cpu" and not self.sparse:
-                self.wrapper.register_comm_hook(self, average_in_shared_memory)
+        suited = isinstance(self.world.transport, SameHost) and self.world.device.type == "cpu" and not self.sparse
+        if suited and not private.comm_hooks(self.wrapper):
+            self.wrapper.register_comm_hook(self, average_in_shared_memory)
         private.arm_reducer(self.wrapper)
-
-    def _discard_backward(self, loss: Tensor) -> None:
-        """Keep collectives inside backward matched, but none of the gradients, which may be NaN."""
-        kept = [p.grad for p in self.synced]
-        for p in self.synced:
-            p.grad = None
-        loss.backward()
-        for p, grad in zip(self.synced, kept):
-            p.grad = grad
 
     def _zeros(self, p: Tensor) -> Tensor:
         if p not in self.sparse:
@@ -172,7 +163,7 @@ class DistributedReplica(Replica):
         rows = torch.empty(1, 0, dtype=torch.int64, device=p.device)
         return torch.sparse_coo_tensor(rows, p.new_empty(0, *p.shape[1:]), p.shape, check_invariants=False)
 
-    def _drop_unused(self, unused: list[Tensor]) -> None:
+    def _drop_unused(self, unused: list[Tensor], role: Role) -> None:
         """A parameter that no rank used has no gradient, so that the optimizer leaves it alone."""
         if self.world.union(bool(unused), "the gradients"):
             idle = set(unused)
@@ -180,6 +171,8 @@ class DistributedReplica(Replica):
             for i, p in enumerate(self.synced):
                 if not used >> i & 1:
                     p.grad = None
+            if not used and self.world.any(role == "full"):
+                raise RuntimeError("On no rank does the loss depend on a trainable parameter. Is it detached?")
 
 
 def average_in_shared_memory(replica: DistributedReplica, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:

@@ -30,7 +30,8 @@ def detect() -> Launch | None:
         if launch := read():
             if not 0 <= launch.rank < launch.size:
                 raise RuntimeError(
-                    f"The {launch.launcher} variables give rank {launch.rank} of {launch.size}; check RANK and WORLD_SIZE or their like."
+                    f"The {launch.launcher} variables give rank {launch.rank} of {launch.size}; "
+                    "check RANK and WORLD_SIZE, or their like."
                 )
             return launch
     return None

@@ -70,7 +70,7 @@ def split_batch(batch: Any, items: int, devices: Sequence[torch.device]) -> list
     size = -(-items // len(devices))
 
     def chunk(start: int, device: torch.device, leaf: Any) -> Any:
-        if isinstance(leaf, list | tuple | Tensor) and getattr(leaf, "ndim", 1) and len(leaf) == items:
+        if isinstance(leaf, list | tuple | Tensor) and getattr(leaf, "ndim", 1) > 0 and len(leaf) == items:
             leaf = leaf[start : start + size]
         return leaf.to(device) if isinstance(leaf, Tensor) else leaf
 

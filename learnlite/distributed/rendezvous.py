@@ -1,5 +1,6 @@
 """Bring the ranks of a launch together on one key-value store."""
 
+import importlib
 import os
 import socket
 import struct
@@ -8,6 +9,7 @@ import time
 import uuid
 from contextlib import suppress
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 
@@ -22,7 +24,7 @@ def meet(launch: Launch) -> dist.Store:
     if interface := loopback_interface() if launch.one_node else _interface_towards(address):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     hosting = launch.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    options = {}
+    options: dict[str, Any] = {}
     try:
         if hosting and address == LOOPBACK:  # left to itself, the store listens on every interface
             options["master_listen_fd"] = socket.create_server((LOOPBACK, port)).detach()
@@ -62,10 +64,10 @@ def _ask_mpi(launch: Launch) -> tuple[str, int]:
     """Rank 0's host and a free port, which MPI launchers do not put in the environment."""
     started_here = "mpi4py.MPI" not in sys.modules
     try:
-        from mpi4py import MPI
+        mpi: Any = importlib.import_module("mpi4py.MPI")
     except (ImportError, RuntimeError):
-        MPI = None
-    if MPI is None or MPI.COMM_WORLD.size != launch.size:
+        mpi = None
+    if mpi is None or mpi.COMM_WORLD.size != launch.size:
         raise RuntimeError(
             f"This {launch.launcher} job spans several nodes, and MASTER_ADDR is not set. "
             "Pass it (mpirun -x MASTER_ADDR=<rank 0's host>), or install mpi4py."
@@ -73,9 +75,9 @@ def _ask_mpi(launch: Launch) -> tuple[str, int]:
     with socket.socket() as probe:
         probe.bind(("", 0))
         port = launch.port if "MASTER_PORT" in os.environ else probe.getsockname()[1]
-    place: tuple[str, int] = MPI.COMM_WORLD.bcast((socket.gethostname(), port))
+    place: tuple[str, int] = mpi.COMM_WORLD.bcast((socket.gethostname(), port))
     if started_here:  # at exit, a rank that failed would wait in this for the others
-        MPI.Finalize()
+        mpi.Finalize()
     return place
 
 

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from time import perf_counter
-from typing import IO
+from typing import IO, Any
 
 import torch
 from torch import Tensor
@@ -145,7 +145,7 @@ def connect(world: World, gloo: Transport, timeout: float) -> Transport:
                 with open(file.fileno(), "wb", closefd=False) as writer:
                     writer.write(bytes(2 * world.size * SLOT_BYTES))
             address = listener.getsockname()
-        addresses = world.gather(address, "the set-up of shared memory")
+        addresses: list[Any] = world.gather(address, "the set-up of shared memory")
         with suppress(OSError):
             for rank in range(world.rank) if all(addresses) else ():
                 peer = socket.socket(socket.AF_UNIX)

@@ -40,7 +40,7 @@ def start_equal(learn: Job, world: GroupWorld, buffers: bool) -> None:
             [repr(x) for x in parts if not isinstance(x, Tensor)],
         )
         if any(other != summary for other in world.gather(summary, "the optimizer's state")):
-            opt.load_state_dict(world.broadcast(cpu_copy(state) if world.rank == 0 else None))
+            opt.load_state_dict(world.broadcast(cpu_copy(state) if world.rank == 0 else {}))
             prepare_optimizer(opt)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from fastcore.basics import listify
 from torch import nn
 
 from ..core.callback import LearnerCallback, suggest
@@ -28,10 +29,10 @@ GpuIds = int | Sequence[int] | None
 
 def listed_gpus(ids: GpuIds) -> list[int]:
     """GPU ids as a list, checked for their form."""
-    listed = [] if ids is None else list(ids) if hasattr(ids, "__len__") and not isinstance(ids, str) else [ids]
+    listed = listify(ids)
     if (ids is not None and not listed) or not all(hasattr(each, "__index__") for each in listed):
         raise ValueError(f"GPU ids are a whole number or a list of them, such as [0, 1]; got {ids!r}.")
-    return [operator.index(each) for each in listed]  # type: ignore[arg-type]
+    return [operator.index(each) for each in listed]
 
 
 class Trainer(LearnerCallback):
@@ -102,7 +103,8 @@ class DistributedTrainer(Trainer):
                 stack.enter_context(group.group_of_one(device))
                 if fitting and self.gpus:
                     print(
-                        f"Training as one rank, on {device}. For more, pass a list of GPU ids or nprocs, or use torchrun."
+                        f"Training as one rank, on {device}. "
+                        "For more, pass a list of GPU ids or nprocs, or use torchrun."
                     )
             world = stack.enter_context(joined(device, self.shared_memory, self.timeout))
             if fitting and world.rank == 0 and self.nprocs not in (None, world.size, len(world.neighbours)):

@@ -119,7 +119,8 @@ class GroupWorld(World):
             text = f"the wait timed out after {self.timeout:g} s" if "Timed out" in text else text
             report = f"Rank {self.rank} was waiting for {self.waiting_for}, but {text}."
         else:
-            report = f"Rank {self.rank} raised {type(error).__name__}: {text}\n\n{''.join(traceback.format_exception(error))}"
+            trace = "".join(traceback.format_exception(error))
+            report = f"Rank {self.rank} raised {type(error).__name__}: {text}\n\n{trace}"
         with suppress(RuntimeError):  # the first report is the cause; the store may have gone with rank 0
             report = default_store().compare_set(f"learnlite/failure/{self.host_group.group_name}", "", report).decode()
         self.transport.abort()

@@ -65,7 +65,8 @@ def _merged(read: Reader, ranks: range) -> tuple[np.ndarray, np.ndarray]:
 
 def _weighted_sum(ranks: Iterable[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
     """Entries of weight zero are left out, and an entry that no rank has is NaN."""
-    total = seen = np.empty(0)
+    total: np.ndarray
+    seen: np.ndarray
     for rank, (values, weights) in enumerate(ranks):
         if rank == 0:
             total, seen = np.zeros(values.shape), np.zeros(values.shape, bool)
@@ -104,7 +105,8 @@ def _open_run(folder: Path, present: dict[int, str]) -> tuple[dict[str, Any], Re
         path = folder / f"rank_{rank}.json"
         if not path.exists():
             raise MissingHistory(
-                f"Rank {rank} is missing from {folder} ({path.name}, losses_{rank}.npy, …). Copy the files of every node into it."
+                f"Rank {rank} is missing from {folder} ({path.name}, losses_{rank}.npy, …). "
+                "Copy the files of every node into it."
             )
         records.append(read_json(path, ("run_id", "status", "files")))
         if records[-1]["run_id"] != run["run_id"]:

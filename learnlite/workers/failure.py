@@ -51,8 +51,8 @@ class Failure:
         error: BaseException = RuntimeError(self.message)
         for form in self.forms:
             with suppress(Exception):  # unpickling calls the constructor, which may want other arguments
-                found = Unpickler(io.BytesIO(form)).load()
-                error = found.__new__(found, self.message) if isinstance(found, type) else found
+                found: Any = Unpickler(io.BytesIO(form)).load()
+                error = found if isinstance(found, BaseException) else found.__new__(found, self.message)
                 if str(error) == self.message:
                     break
         if error.args == (self.message,) and isinstance(error, Exception) and not self.secondary:

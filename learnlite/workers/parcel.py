@@ -1,6 +1,5 @@
 """Pickle to a file that every rank maps, so that they share one copy of large tensors and arrays."""
 
-import copyreg
 import io
 import mmap
 import os
@@ -51,7 +50,7 @@ class Packer(cloudpickle.Pickler):
             block = self._block(
                 (data.device, storage.data_ptr(), len(raw)), raw, lambda: raw.cpu().numpy(), data.is_cuda
             )
-            layout = data.storage_offset(), tuple(data.shape), data.stride()
+            layout: Any = data.storage_offset(), tuple(data.shape), data.stride()
             return (
                 _tensor,
                 (block, data.dtype, layout, obj.requires_grad and obj.is_leaf, kind is nn.Parameter),
@@ -69,7 +68,7 @@ class Packer(cloudpickle.Pickler):
         if kind is _Block:
             return _read_block, (obj.start, obj.size, obj.on_gpu)
         if isinstance(obj, torch.optim.Optimizer):
-            return copyreg.__newobj__, (kind,), state_of(obj)
+            return object.__new__, (kind,), state_of(obj)
         if (
             isinstance(obj, io.IOBase)
             and not isinstance(obj, io.StringIO | io.BytesIO)

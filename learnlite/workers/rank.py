@@ -123,7 +123,8 @@ def serve(ticket: Ticket) -> NoReturn:
         parent = _Parent(ticket)
         _redirect(parent)
         order = parent.inbox.get()
-        result, changing, kept, failure = None, None, [], None
+        result = changing = failure = None
+        kept: list[Any] = []
         try:
             signal.signal(signal.SIGINT, signal.default_int_handler)
             work, changing, kept = _prepare(order, ticket)
@@ -166,13 +167,13 @@ def _prepare(order: Order, ticket: Ticket) -> tuple[Any, list[Any], list[Any]]:
     launch = order.launch
     order.surroundings.adopt(order.local_size)
     os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)
-    variables = {
+    variables: dict[str, Any] = {
         "RANK": launch.rank,
         "WORLD_SIZE": launch.size,
         "LOCAL_RANK": launch.local_rank,
         "LOCAL_WORLD_SIZE": order.local_size,
     }
-    variables.update(MASTER_ADDR=launch.address, MASTER_PORT=launch.port)  # type: ignore[call-overload]
+    variables.update(MASTER_ADDR=launch.address, MASTER_PORT=launch.port)
     os.environ.update({name: str(value) for name, value in variables.items()})
     device = torch.device("cpu") if order.gpu is None else group.choose_gpu(order.gpu)
     unpacker = Unpacker(order.parcel, order.start, device)
@@ -198,7 +199,7 @@ def _introduce(code: list[Any]) -> None:
     if FORKS:
         multiprocessing.set_start_method("fork", force=True)
     else:
-        ForkingPickler.reducer_override = by_value  # type: ignore[attr-defined]
+        ForkingPickler.reducer_override = by_value  # type: ignore[method-assign]
 
 
 def _die() -> NoReturn:

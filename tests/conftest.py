@@ -1,6 +1,10 @@
+import os
+import subprocess
+
 import pytest
 
 from learnlite import launch
+from tests.support import finish, require, require_programs, run, start
 
 
 @pytest.fixture(autouse=True)
@@ -31,3 +35,31 @@ def everywhere(request):
         return [job(spread)] if request.param.startswith("nprocs") else launch(lambda: job(spread), ranks)
 
     return run
+
+
+@pytest.fixture
+def nodes():
+    """`nodes(command_of)` runs a command on two nodes: network namespaces with a folder each."""
+    require_programs("ip")
+    names = [f"learnlite-{os.getpid()}-{node}" for node in range(2)]
+    require(subprocess.run(["ip", "netns", "add", names[0]]).returncode == 0, "the right to make network namespaces")
+    try:
+        run("ip", "netns", "add", names[1])
+        run("ip", "link", "add", "v0", "netns", names[0], "type", "veth", "peer", "name", "v0", "netns", names[1])
+        for node, name in enumerate(names):
+            run("ip", "-n", name, "addr", "add", f"10.77.0.{node + 1}/24", "dev", "v0")
+            for link in "v0", "lo":
+                run("ip", "-n", name, "link", "set", link, "up")
+
+        def on_both(command_of, folders=("node0", "node1")):
+            started = []
+            for node, (name, folder) in enumerate(zip(names, folders)):
+                os.makedirs(folder, exist_ok=True)
+                inside = "ip", "netns", "exec", name, "env", "-C", folder
+                started.append(start(*inside, *command_of(node), GLOO_SOCKET_IFNAME=None, OMP_NUM_THREADS=1))
+            return [finish(process) for process in started]
+
+        yield on_both
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "del", name], check=False)

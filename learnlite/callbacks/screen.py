@@ -1,6 +1,7 @@
 """Where progress appears: a terminal, a notebook cell or a log file."""
 
 import html
+import shutil
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,18 +11,21 @@ from tqdm import tqdm
 from ..history.history import History
 from ..history.table import html_table, text_row, text_table
 
+LIVE_ROWS = 50
+"""While a notebook's table is being updated, it shows only the latest rows."""
+
 
 class TextScreen:
     """Prints a line per epoch, below which a terminal also gets a bar."""
 
     def __init__(self, header: Sequence[str]) -> None:
         self.header, self.rows = header, 0
-        self.meter: Any = None
+        self.width = 0  # of the bar on show
 
     def bar(self, title: str, done: int, total: int | None, seconds: float, note: str) -> None:
         if sys.stdout.isatty():
-            self.meter = tqdm(file=sys.stdout, leave=False, bar_format="{desc}") if self.meter is None else self.meter
-            self.meter.set_description_str(_meter(title, done, total, seconds, note, self.meter.ncols))
+            self.width = shutil.get_terminal_size().columns - 1
+            print(_meter(title, done, total, seconds, note, self.width).ljust(self.width), end="\r", flush=True)
 
     def row(self, cells: Sequence[str]) -> None:
         self.close()
@@ -33,9 +37,9 @@ class TextScreen:
         """Text has no room for a picture."""
 
     def close(self) -> None:
-        if self.meter is not None:
-            self.meter.close()
-            self.meter = None
+        if self.width:
+            print(" " * self.width, end="\r", flush=True)
+            self.width = 0
 
 
 class NotebookScreen:
@@ -85,7 +89,6 @@ class NotebookScreen:
             self.outputs[name] = display(content, display_id=True, **options)
 
 
-LIVE_ROWS = 50
 relay: Callable[..., None] | None = None
 """Set in a worker, whose screen is that of the process that started it."""
 _screen: TextScreen | NotebookScreen | None = None
@@ -104,5 +107,5 @@ def show(action: str, *args: Any) -> None:
         _screen = None if action == "close" else _screen
 
 
-def _meter(title: str, done: int, total: int | None, seconds: float, note: str, width: int | None) -> str:
+def _meter(title: str, done: int, total: int | None, seconds: float, note: str, width: int) -> str:
     return tqdm.format_meter(done, total or 0, seconds, ncols=width, prefix=title, unit="batch", postfix=note)

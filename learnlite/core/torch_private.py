@@ -58,9 +58,13 @@ def stop_loader_workers(iterator: object) -> None:
 
 @contextmanager
 def compiled(model: nn.Module, options: dict[str, Any]) -> Iterator[None]:
-    """`model.compile(**options)` for the length of a block; torch has no call to undo it."""
+    """Like `model.compile(**options)`, which cannot be undone, and passes over torch's own classes (`Sequential`)."""
     before = model._compiled_call_impl
-    model.compile(**options)
+
+    def call(*inputs: Any, **kwargs: Any) -> Any:
+        return model._call_impl(*inputs, **kwargs)
+
+    model._compiled_call_impl = torch.compile(call, **options)
     try:
         yield
     finally:

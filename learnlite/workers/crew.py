@@ -16,9 +16,10 @@ from typing import IO, Any
 from ..callbacks.screen import show
 from ..distributed.same_host import anonymous_file
 from ..distributed.transport import RankFailure
+from . import template
 from .failure import Failure
 from .rank import Order, Ticket
-from .template import FORKS, start_rank
+from .template import start_rank
 
 GRACE_SECONDS = 3.0
 """How long the other ranks get to stop by themselves once one has failed."""
@@ -66,7 +67,7 @@ class Crew:
 
     def new_file(self) -> tuple[IO[bytes], str]:
         """A file that only this user's processes can open, and its path."""
-        if FORKS:
+        if template.FORKS:
             file = self.stack.enter_context(anonymous_file())
             path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
         else:

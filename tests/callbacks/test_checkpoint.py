@@ -17,7 +17,17 @@ from torch import nn
 from torch.optim.lr_scheduler import StepLR
 from torch.utils.data import DataLoader, TensorDataset
 
-from learnlite import Accumulate, Callback, Checkpoint, EarlyStopping, RankFailure, Schedule, accuracy, launch, read_history
+from learnlite import (
+    Accumulate,
+    Callback,
+    Checkpoint,
+    EarlyStopping,
+    RankFailure,
+    Schedule,
+    accuracy,
+    launch,
+    read_history,
+)
 from tests.core.test_shard import Continuing, Numbers, Rows, Stream
 from tests.support import ROOT, On, Seen, close, items, learner, net, raising, script, torchrun, weights
 
@@ -29,12 +39,20 @@ class Augmented(TensorDataset):
 
 
 def kill_at(iteration, number=signal.SIGKILL, train=True):
-    return On(rank=1, batch_begin=lambda _, s: os.kill(os.getpid(), number) if (s.iteration, s.train) == (iteration, train) else None)
+    return On(
+        rank=1,
+        batch_begin=lambda _, s: os.kill(os.getpid(), number) if (s.iteration, s.train) == (iteration, train) else None,
+    )
 
 
 def noisy_job(spread, path, *more, workers=0, epochs=3):
     loader = DataLoader(Augmented(*items(39).tensors), 3, shuffle=True, num_workers=workers)
-    callbacks = [Checkpoint(2), EarlyStopping(patience=5), Schedule(partial(StepLR, step_size=2, gamma=0.9), "step"), *more]
+    callbacks = [
+        Checkpoint(2),
+        EarlyStopping(patience=5),
+        Schedule(partial(StepLR, step_size=2, gamma=0.9), "step"),
+        *more,
+    ]
     learn = spread(learner(loader, model=net(nn.BatchNorm1d(5), nn.Dropout()), opt_func=torch.optim.AdamW, path=path))
     learn.fit(epochs, 0.05, callbacks=callbacks, resume=True)
     history = read_history(Path(path, "tmp"))
@@ -81,7 +99,9 @@ def test_sigterm_saves_at_the_next_step(everywhere, train):
     with pytest.raises(SystemExit, match="143"):
         everywhere(lambda spread: noisy_job(spread, "broken", kill_at(8 if train else 7, signal.SIGTERM, train)))
     assert max(Path("broken").rglob("*.pth")).name == f"step-00000000{9 if train else 7}.pth"
-    assert everywhere(lambda spread: noisy_job(spread, "broken")) == everywhere(lambda spread: noisy_job(spread, "whole"))
+    assert everywhere(lambda spread: noisy_job(spread, "broken")) == everywhere(
+        lambda spread: noisy_job(spread, "whole")
+    )
 
 
 def test_torchrun_restarts_finish_by_themselves():
@@ -169,7 +189,9 @@ def test_whatever_holds_state_resumes_exactly(make):
 
 def test_a_script_of_several_fits(everywhere):
     def job(spread, path, *more, lr=0.05):
-        learn = spread(learner(DataLoader(items(23), 4, shuffle=True), path=path, callbacks=[Checkpoint(1), seen := Seen()]))
+        learn = spread(
+            learner(DataLoader(items(23), 4, shuffle=True), path=path, callbacks=[Checkpoint(1), seen := Seen()])
+        )
         learn.split(learn.model[2]).freeze().fit(2, 0.1, resume=True)
         learn.unfreeze().fit_one_cycle(2, lr, callbacks=more, resume=True)
         return weights(learn.model).tolist(), len(seen.steps)

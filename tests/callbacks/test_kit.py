@@ -30,7 +30,10 @@ def test_schedulers_per_epoch_per_step_and_on_plateau(everywhere):
             rates.append(learn.recorder.lrs)
         return rates
 
-    close(everywhere(job)[-1], torch.tensor([[6, 6, 3, 3, 1.5, 1.5], [6, 5, 4, 3, 2, 1], [6, 6, 6, 6, 3, 3]]).double() / 100)
+    close(
+        everywhere(job)[-1],
+        torch.tensor([[6, 6, 3, 3, 1.5, 1.5], [6, 5, 4, 3, 2, 1], [6, 6, 6, 6, 3, 3]]).double() / 100,
+    )
 
 
 def test_clipping_acts_on_the_global_gradient(everywhere):
@@ -130,7 +133,10 @@ def test_a_terminal_gets_a_bar_that_is_cleared():
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"callbacks": [EarlyStopping("acuracy")], "metrics": accuracy}, "Did you mean 'accuracy'"), ({"callbacks": [SaveBest()], "valid": None}, "validation set")],
+    [
+        ({"callbacks": [EarlyStopping("acuracy")], "metrics": accuracy}, "Did you mean 'accuracy'"),
+        ({"callbacks": [SaveBest()], "valid": None}, "validation set"),
+    ],
 )
 def test_a_score_that_will_never_exist_is_refused_at_once(options, message):
     with pytest.raises(ValueError, match=message):

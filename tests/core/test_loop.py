@@ -125,7 +125,11 @@ def test_layer_groups_freezing_and_rates(everywhere):
         learn.split([learn.model[1], learn.model[3]]).freeze().fit(1, slice(0.1))
         frozen, rates = weights(learn.model[:2]), [[group["lr"] for group in learn.opt.param_groups]]
         learn.unfreeze().fit(1, slice(1e-3, 1e-1), wd=0.5)
-        return frozen, weights(learn.model[:2]), rates + [[g[key] for g in learn.opt.param_groups] for key in ("lr", "weight_decay")]
+        return (
+            frozen,
+            weights(learn.model[:2]),
+            rates + [[g[key] for g in learn.opt.param_groups] for key in ("lr", "weight_decay")],
+        )
 
     frozen, unfrozen, settings = everywhere(job)[0]
     assert torch.equal(frozen, weights(start[:2])) and (frozen != unfrozen).all()

@@ -25,8 +25,13 @@ def test_classification_metrics_equal_scikit_learns():
 def test_regression_metrics_are_of_the_whole_set():
     x, model = items(11).tensors[0], nn.Sequential(nn.Linear(4, 1), nn.Flatten(0)).double()
     y, predicted = x[:, 0] ** 3, model(x).detach()
-    learn = learner(valid=TensorDataset(x, y), model=model, loss_func=nn.MSELoss(), metrics=[mae, rmse, WholeSet(sk.r2_score)])
-    close(learn.validate()[1:], [f(y, predicted) for f in (sk.mean_absolute_error, sk.root_mean_squared_error, sk.r2_score)])
+    learn = learner(
+        valid=TensorDataset(x, y), model=model, loss_func=nn.MSELoss(), metrics=[mae, rmse, WholeSet(sk.r2_score)]
+    )
+    close(
+        learn.validate()[1:],
+        [f(y, predicted) for f in (sk.mean_absolute_error, sk.root_mean_squared_error, sk.r2_score)],
+    )
 
 
 @pytest.mark.parametrize("axis", [1, -1])

@@ -83,7 +83,13 @@ def test_odd_runs_still_merge_and_plot(options, validated):
     learn.fit(1)
     assert np.isfinite(read_metrics("tmp")[1][0, 0]) == validated
     recorder = learn.recorder
-    for figure in plot_metrics("tmp"), plot_ranks("tmp"), recorder.plot_losses(), recorder.plot_metrics(), recorder.plot_lr():
+    for figure in (
+        plot_metrics("tmp"),
+        plot_ranks("tmp"),
+        recorder.plot_losses(),
+        recorder.plot_metrics(),
+        recorder.plot_lr(),
+    ):
         assert figure._repr_png_().startswith(b"\x89PNG")
 
 
@@ -180,9 +186,16 @@ def test_timings_point_at_the_slow_rank(everywhere):
 def test_the_command_line(capsys):
     check = "import sys; from learnlite.history.cli import main; code = main(sys.argv[1:]); "
     loaded = "assert not {'torch', %s} & set(sys.modules); sys.exit(code)"
-    assert len(json.loads(run(sys.executable, "-c", check + loaded % "'matplotlib'", "show", STORED, "--json"))["epochs"]) == 2
+    assert (
+        len(json.loads(run(sys.executable, "-c", check + loaded % "'matplotlib'", "show", STORED, "--json"))["epochs"])
+        == 2
+    )
     run(sys.executable, "-c", check + loaded % "", "plot", STORED, "-o", "plot.svg", DISPLAY=None)
     assert "accuracy" in Path("plot.svg").read_text()
     assert "unfinished (failed)" in run(sys.executable, "-m", "learnlite", "show", STORED)
-    for arguments in ["show", "nowhere"], ["plot", str(STORED), "-o", "plot.xyz"], ["plot", str(STORED), "-o", "no/p.png"]:
+    for arguments in (
+        ["show", "nowhere"],
+        ["plot", str(STORED), "-o", "plot.xyz"],
+        ["plot", str(STORED), "-o", "no/p.png"],
+    ):
         assert main(arguments) == 1 and len(capsys.readouterr().err.splitlines()) == 1

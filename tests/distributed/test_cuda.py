@@ -1,0 +1,65 @@
+"""These need a GPU."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from learnlite import accuracy
+from tests.support import On, close, items, learner, net, plain_loop
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def trained(spread, **options):
+    learn = spread(learner(device="cuda", metrics=[accuracy], **options))
+    learn.fit(2, 0.1)
+    return learn.model.cpu()
+
+
+def expected(bs, model=None, n=23):
+    return plain_loop(DataLoader(items(n), bs), model, 2)[0]
+
+
+def test_nccl_with_one_rank():
+    backends = []
+    look = On(train_begin=lambda *_: backends.append(torch.distributed.get_backend()))
+    close(trained(lambda learn: learn.to_distributed(0), callbacks=[look]), expected(4))
+    assert backends == ["nccl"]
+
+
+def test_two_gloo_ranks_on_one_card_after_cuda_was_used():
+    close(trained(lambda learn: learn), expected(4))
+    close(trained(lambda learn: learn.to_distributed([0, 0])), expected(8))
+
+
+@pytest.mark.parametrize("n", [23, 19], ids=["uneven", "stand-in"])
+def test_sync_bn_equals_one_process(n):
+    model = trained(lambda learn: learn.to_distributed([0, 0], sync_bn=True), train=n, model=net(nn.BatchNorm1d(5)))
+    close(model, expected(8, net(nn.BatchNorm1d(5)), n), 1e-6)
+    assert type(model[1]) is nn.BatchNorm1d
+
+
+def test_data_parallel():
+    close(trained(lambda learn: learn.to_parallel([0, torch.cuda.device_count() - 1]), bs=5), expected(5))
+
+
+def test_fp16():
+    x, y = items(23).tensors
+    model = trained(lambda learn: learn.to_fp16(), train=TensorDataset(x.float(), y), valid=None, model=net().float())
+    close(model.double(), expected(4), 0.02)
+
+
+def test_a_default_step_does_not_wait_for_the_gpu():
+    def guard(_, state):
+        torch.cuda.set_sync_debug_mode("error" if state.train and 2 <= state.num_batch < 4 else "default")
+
+    try:
+        close(trained(lambda learn: learn.to_distributed(0), callbacks=[On(batch_begin=guard)]), expected(4))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_a_gpu_that_does_not_exist():
+    with pytest.raises(ValueError, match="no GPU 99"):
+        learner().to_distributed([0, 99])

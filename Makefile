@@ -25,4 +25,5 @@ bench: .venv-bench/installed
 .venv-bench/installed: setup.cfg
 	$(PYTHON) -m venv .venv-bench
 	.venv-bench/bin/pip install -q $(TORCH) -e ".[bench]"
+	.venv-bench/bin/pip uninstall -qy torchvision  # fastai brings it; nothing here needs it, and it fails on a CPU torch
 	touch $@

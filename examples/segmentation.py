@@ -1,6 +1,6 @@
 """Segment discs, and the spots that a few images have labels for, on one node or several.
 
-python examples/segmentation.py --nprocs 2 --nnodes 2 --node_rank 0 --master HOST:29500    # and 1 on the other
+python examples/segmentation.py --nprocs 2 --nnodes 2 --node-rank 0 --master HOST:29500    # and 1 on the other
 """
 
 import time

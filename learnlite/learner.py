@@ -303,7 +303,7 @@ class Learner(Loop):
         loaders = [self.data.train_dl, self.data.valid_dl]
         orders = [part for loader in loaders for part in (*generators(loader), *sampler_chain(loader))]
         fixed = [self.world, self.data.train_ds, self.data.valid_ds]
-        named = {"learn": self, "callbacks": callbacks, "dl": work}
+        named = {"learn": self, **{type(each).__name__: each for each in callbacks}, "The call": work}
         return run_on_workers(
             partial(work, callbacks, local),
             gpus,

@@ -1,5 +1,6 @@
 """Each example learns something, and gives on two ranks what it gives in one process."""
 
+import importlib
 import json
 import sys
 from pathlib import Path
@@ -42,13 +43,17 @@ def test_ptychography():
     )
 
 
-def test_vqgan():
-    one = alone("vqgan.py", "--bs=16", "--epochs=5")
-    mpirun(EXAMPLES / "vqgan.py", "--epochs=5")
+def test_vqgan(monkeypatch):
+    one = alone("vqgan.py", "--bs=16")
+    mpirun(EXAMPLES / "vqgan.py")
     two = read_history("tmp")
     close(two.losses[:40], one.losses[:40], 1e-4)
-    assert two["train_loss"][-1] < two["train_loss"][0] / 3 and two.run["world_size"] == 2
-    assert "had finished" in mpirun(EXAMPLES / "vqgan.py", "--epochs=5")
+    monkeypatch.syspath_prepend(EXAMPLES)
+    vqgan = importlib.import_module("vqgan")
+    model, volumes = torch.nn.ModuleDict({"autoencoder": vqgan.Autoencoder()}), vqgan.blobs(200)
+    model.load_state_dict(torch.load("models/vqgan.pth")["model"], strict=False)
+    assert (model.autoencoder(volumes)[0] - volumes).square().mean() < 0.7 * volumes.var() and len(two.ranks) == 2
+    assert "had finished" in mpirun(EXAMPLES / "vqgan.py")
 
 
 def test_mnist_with_sagemakers_variables():
@@ -76,10 +81,10 @@ def test_language_model():
 
 
 def test_segmentation_on_two_nodes(nodes):
-    command = sys.executable, EXAMPLES / "segmentation.py", "--no_flips"
+    command = sys.executable, EXAMPLES / "segmentation.py", "--no-flips"
     run(*command, "--nprocs=1", "--bs=16")
     one = read_history(next(Path("runs").glob("*/tmp")))
-    nodes(lambda node: [*command, "--nprocs=1", "--nnodes=2", f"--node_rank={node}", "--master=10.77.0.1:29500"])
+    nodes(lambda node: [*command, "--nprocs=1", "--nnodes=2", f"--node-rank={node}", "--master=10.77.0.1:29500"])
     (folder,) = {path.name for path in Path().glob("node*/runs/*")}
     run("cp", "-r", "node1/runs", "node0")
     two = read_history(f"node0/runs/{folder}/tmp")

@@ -29,7 +29,9 @@ class Loop(Compute):
         except BaseException as error:
             cause = self.world.fail(error)
             self.events.fire_after(cause)
-            raise cause from cause.__cause__
+            if cause is error:
+                raise
+            raise cause from None
         fire("on_train_end")
 
     def run_epoch(self, never_validate: bool) -> None:

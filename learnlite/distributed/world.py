@@ -172,8 +172,9 @@ def joined(device: torch.device, shared_memory: bool, timeout: float = DEFAULT_T
         yield world
         world.barrier("the end of work")
     except BaseException as error:
-        cause = world.fail(error)
-        raise cause from cause.__cause__
+        if (cause := world.fail(error)) is error:
+            raise
+        raise cause from None
     finally:
         world.transport.close()
         dist.destroy_process_group(world.host_group)

@@ -41,6 +41,8 @@ def _inside(obj: Any) -> list[tuple[str, Any]]:
         ]
     if isinstance(obj, type):
         return [(f".{name}", value) for name, value in vars(obj).items() if inspect.isfunction(value) or name[0] != "_"]
+    if isinstance(obj, types.MethodType):
+        return [(".__self__", obj.__self__), ("", obj.__func__)]
     if isinstance(obj, partial):
         return [(".func", obj.func), (".args", obj.args), (".keywords", obj.keywords)]
     return [*parts(obj), (".__class__", type(obj))]

@@ -1,6 +1,7 @@
 """Pickle to a file that every rank maps, so that they share one copy of large tensors and arrays."""
 
 import io
+import marshal
 import mmap
 import os
 import pickle
@@ -51,11 +52,8 @@ class Packer(cloudpickle.Pickler):
                 (data.device, storage.data_ptr(), len(raw)), raw, lambda: raw.cpu().numpy(), data.is_cuda
             )
             layout: Any = data.storage_offset(), tuple(data.shape), data.stride()
-            return (
-                _tensor,
-                (block, data.dtype, layout, obj.requires_grad and obj.is_leaf, kind is nn.Parameter),
-                vars(obj) or None,
-            )
+            arguments = block, data.dtype, layout, obj.requires_grad and obj.is_leaf, kind is nn.Parameter
+            return _tensor, arguments, vars(obj) or None, None, None, _set_attributes
         if kind is np.memmap and (whole := _whole_map(obj)) is not None:
             layout = obj.shape, obj.dtype, obj.ctypes.data - whole.ctypes.data, obj.strides
             return _file_view, (whole.filename, whole.mode, whole.offset, whole.nbytes, layout)
@@ -65,6 +63,8 @@ class Packer(cloudpickle.Pickler):
                 (obj.ctypes.data, obj.shape, obj.strides), obj, lambda: obj.ravel(order).view(np.uint8), False
             )
             return _array, (block, obj.shape, obj.dtype, order)
+        if kind is types.CodeType:  # cloudpickle would drop the file name, and with it a traceback's source lines
+            return marshal.loads, (marshal.dumps(obj),)
         if kind is _Block:
             return _read_block, (obj.start, obj.size, obj.on_gpu)
         if isinstance(obj, torch.optim.Optimizer):
@@ -131,6 +131,10 @@ def _read_block(start: int, size: int, on_gpu: bool) -> Tensor:
 def _tensor(block: Tensor, dtype: torch.dtype, layout: Any, requires_grad: bool, parameter: bool) -> Tensor:
     data = torch.empty(0, dtype=dtype, device=block.device).set_(block.untyped_storage(), *layout)
     return nn.Parameter(data, requires_grad) if parameter else data.requires_grad_(requires_grad)
+
+
+def _set_attributes(tensor: Tensor, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
 
 
 def _array(block: Tensor, shape: tuple[int, ...], dtype: np.dtype, order: Any) -> np.ndarray:

@@ -52,7 +52,7 @@ def launch(
         )
         for i in range(nprocs)
     ]
-    parameters = inspect.signature(fn).parameters.values()
+    parameters = () if inspect.isbuiltin(fn) else inspect.signature(fn).parameters.values()
     wants_rank = any(
         p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters
     )

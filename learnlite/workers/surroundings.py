@@ -1,6 +1,7 @@
 """What a rank takes over from the process that starts it, besides the work itself."""
 
 import importlib
+import linecache
 import os
 import sys
 from dataclasses import dataclass, field
@@ -27,6 +28,11 @@ def _torch_settings() -> dict[str, Any]:
     }
 
 
+def _cell_sources() -> dict[str, Any]:
+    """A notebook keeps its cells' text where tracebacks look for it, marked by having no file time."""
+    return {name: entry for name, entry in list(linecache.cache.items()) if len(entry) == 4 and entry[1] is None}
+
+
 @dataclass
 class Surroundings:
     """Captured when made, so that each fit sees the folder, path, environment and settings of its moment."""
@@ -37,12 +43,14 @@ class Surroundings:
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
     settings: dict[str, Any] = field(default_factory=_torch_settings)
     streams: dict[str, Any] = field(default_factory=get_streams)
+    cells: dict[str, Any] = field(default_factory=_cell_sources)
 
     def adopt(self, ranks: int) -> None:
         """Make them this process's, as one of `ranks` on this host."""
         os.chdir(self.folder)
         sys.path[:], sys.argv[:] = self.path, self.argv
         importlib.invalidate_caches()
+        linecache.cache.update(self.cells)
         os.environ.clear()
         os.environ.update(self.environment)
         settings = self.settings

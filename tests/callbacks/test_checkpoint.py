@@ -110,7 +110,8 @@ import os, sys; sys.path.insert(0, {str(ROOT)!r})
 import torch
 from tests.callbacks.test_checkpoint import kill_at, noisy_job
 first = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
-torch.save(noisy_job(lambda learn: learn.to_distributed(), "broken", *[kill_at(11)] * first)[:4], "result" + os.environ["RANK"])
+result = noisy_job(lambda learn: learn.to_distributed(), "broken", *[kill_at(11)] * first)
+torch.save(result[:4], "result" + os.environ["RANK"])
 """)
     torchrun("--max-restarts=1", program)
     assert torch.load("result1") == noisy_job(lambda learn: learn.to_distributed(nprocs=2), "whole")[:4]

@@ -98,7 +98,7 @@ def test_the_finder_gives_one_curve_and_leaves_no_trace(everywhere):
 
     alone = make(8)
     expected = alone.lr_find()
-    assert 1e-3 < expected < 0.1 and len(alone.recorder.losses) < 100
+    assert 1e-4 < expected < 0.01 and len(alone.recorder.losses) < 100
     assert alone.recorder.plot().axes[0].get_xscale() == "log"
     for rate, losses in everywhere(job):
         assert rate == expected

@@ -38,7 +38,8 @@ class Count(Callback):
 
 model, count = Net(2, 2), Count()
 data = DataBunch.create(Points(), Points(), bs=4, collate_fn=collate, num_workers=1)
-learn = Learner(data, model, loss_func=F.cross_entropy, metrics=[lambda o, t: o.mean()], callbacks=[count], device="cpu")
+metrics = [lambda o, t: o.mean()]
+learn = Learner(data, model, loss_func=F.cross_entropy, metrics=metrics, callbacks=[count], device="cpu")
 learn.to_distributed(nprocs=2)
 """
 
@@ -100,6 +101,9 @@ def test_cells_definitions_work_after_local_training_and_show_live(kernel):
     said = kernel.run("launch(lambda: (print('hello'), warnings.warn('careful')), 2);")
     text = "".join(content.get("text", "") for content in said)
     assert text.count("hello") == 2 and text.count("UserWarning: careful") == 1
+    kernel.run("class Mine(Exception): pass\ndef fail(): raise Mine('on purpose')")
+    kernel.begin("try: launch(fail, 1)\nexcept Mine as error: print(error.__cause__)")
+    assert "raise Mine('on purpose')" in "".join(content.get("text", "") for content in kernel.finish())
     (template,) = alive(kernel.process.children(recursive=True))
     used = sum(template.cpu_times()[:2])
     time.sleep(0.5)

@@ -71,6 +71,7 @@ def test_two_fits_equal_one_and_all_state_comes_back_in_place():
 
     once, twice = make(), make(collect := Collect(log := []))
     weight, opt, mean, array = twice.model[0].weight, twice.opt, collect.mean, collect.array
+    weight.tagged = True
     once.fit(2, 0.1)
     twice.fit(1, 0.1)
     twice.fit(1, 0.1)
@@ -106,7 +107,7 @@ def test_what_cannot_be_sent_is_named_before_any_rank_starts(monkeypatch):
     learn = learner(callbacks=[holder := On()]).to_distributed(nprocs=2)
     with open(__file__) as file:
         for owner, value, path in [
-            (holder, lock, r"callbacks\[0\].stuck"),
+            (holder, lock, "On.stuck"),
             (learn.data.train_ds, file, "learn.data.train_dl.dataset.stuck"),
             (learn.model[0], lambda: lock, r"learn.model\['0'\].stuck \(its variable lock\)"),
         ]:
@@ -141,7 +142,7 @@ class Fussy(Exception):
 def test_a_failure_arrives_as_itself_with_the_progress_so_far(rank, fault, kind, message):
     learn = learner().to_distributed(nprocs=2)
     with pytest.raises(kind, match=message) as caught:
-        learn.fit(2, 0.1, callbacks=[On(rank, batch_begin=lambda _, state: state.epoch and fault())])
+        learn.fit(2, 0.1, callbacks=[On(rank, batch_begin=lambda _, state: fault() if state.epoch else None)])
     assert kind is RankFailure or "test_run.py" in str(caught.value.__cause__)
     learn.fit(1, 0.1)
     close(learn.model, plain_loop(DataLoader(items(23), 8), epochs=2)[0])

@@ -10,7 +10,6 @@ from contextlib import redirect_stdout
 from functools import partial
 from tempfile import TemporaryDirectory
 
-import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch.nn.parallel import DistributedDataParallel
@@ -111,13 +110,14 @@ def ignite(work, model, data, device):
 
     logging.disable(logging.INFO)
     model = idist.auto_model(model)
-    batches = idist.auto_dataloader(data, batch_size=work.bs * idist.get_world_size(), shuffle=True, drop_last=True, collate_fn=work.collate)
+    batches = idist.auto_dataloader(
+        data, batch_size=work.bs * idist.get_world_size(), shuffle=True, drop_last=True, collate_fn=work.collate
+    )
     create_supervised_trainer(model, idist.auto_optim(AdamW(model.parameters())), F.cross_entropy, device).run(batches)
 
 
 def fastai(work, model, data, device):
-    from fastai.basics import DataLoaders, OptimWrapper
-    from fastai.basics import Learner as FastaiLearner
+    from fastai.basics import DataLoaders, Learner as FastaiLearner, OptimWrapper
 
     batches = loader(work, data)
     learn = FastaiLearner(DataLoaders(batches, []), model.to(device), F.cross_entropy, partial(OptimWrapper, opt=AdamW))

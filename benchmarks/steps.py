@@ -1,10 +1,12 @@
 """Time a training step of learnlite, its peers, plain loops and the floor, interleaved in one run."""
 
 import argparse
+import io
 import os
 import random
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from functools import partial
 from statistics import median
 from time import perf_counter
@@ -40,7 +42,10 @@ def step_time(contender, name, device_type):
 
 def on_own_ranks(name, device):
     """learnlite on ranks that it starts itself, as from a notebook, while the launcher's ranks sleep."""
-    result = launch(partial(step_time, contenders.learnlite, name, device), num_distrib())[0] if rank_distrib() == 0 else 0
+    result = 0
+    if rank_distrib() == 0:
+        with redirect_stdout(io.StringIO()):
+            result = launch(partial(step_time, contenders.learnlite, name, device), num_distrib())[0]
     dist.barrier()
     return result
 

@@ -31,7 +31,11 @@ class Encoder(nn.Module):
     def __init__(self):
         super().__init__()
         layer = nn.TransformerEncoderLayer(128, 4, 512, dropout=0.0, batch_first=True)
-        self.embedding, self.layers, self.head = nn.Embedding(4096, 128), nn.TransformerEncoder(layer, 2), nn.Linear(128, 10)
+        self.embedding, self.layers, self.head = (
+            nn.Embedding(4096, 128),
+            nn.TransformerEncoder(layer, 2),
+            nn.Linear(128, 10),
+        )
 
     def forward(self, tokens):
         return self.head(self.layers(self.embedding(tokens)).mean(1))
@@ -58,7 +62,11 @@ class Made(Dataset):
 class Reader(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embedding, self.rnn, self.head = nn.Embedding(2000, 64), nn.LSTM(64, 96, batch_first=True), nn.Linear(96, 10)
+        self.embedding, self.rnn, self.head = (
+            nn.Embedding(2000, 64),
+            nn.LSTM(64, 96, batch_first=True),
+            nn.Linear(96, 10),
+        )
 
     def forward(self, tokens):
         return self.head(self.rnn(self.embedding(tokens))[0].mean(1))
@@ -88,9 +96,13 @@ def crop(_):
 WORKLOADS = {
     "small-mlp": Workload(lambda: mlp(784, 128, 10), noise(784), 64, 300),
     "large-mlp": Workload(lambda: mlp(1024, 2048, 2048, 10), noise(1024), 64, 20),
-    "transformer": Workload(Encoder, lambda n: TensorDataset(torch.randint(4096, (n, 32)), torch.randint(10, (n,))), 16, 20),
+    "transformer": Workload(
+        Encoder, lambda n: TensorDataset(torch.randint(4096, (n, 32)), torch.randint(10, (n,))), 16, 20
+    ),
     "cnn": Workload(cnn, noise(1, 28, 28), 32, 20),
     "lstm": Workload(Reader, lambda n: Made(n, lambda i: torch.randint(2000, (8 + i % 24,))), 32, 60, pad),
-    "recommender": Workload(recommender, lambda n: Made(n, lambda i: torch.tensor([i % 997, i * 7 % 20_000])), 128, 100),
+    "recommender": Workload(
+        recommender, lambda n: Made(n, lambda i: torch.tensor([i % 997, i * 7 % 20_000])), 128, 100
+    ),
     "batchnorm-cnn": Workload(normed_cnn, lambda n: Made(n, crop), 32, 80),
 }

@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
+from .torch_private import fused_adam_step
+
 LearningRate = float | slice | Sequence[float] | None
 OptFunc = Callable[..., Optimizer]
 
@@ -98,7 +100,10 @@ def prepare_optimizer(opt: Optimizer) -> None:
 
 def step_optimizer(opt: Optimizer, closure: Callable[[], Any] | None) -> None:
     """`opt.step()`, unfused for any step whose gradients the fused kernel would get wrong."""
-    unfuse = vars(opt).get("learnlite_may_fuse") and opt.defaults["fused"] and not _suits_fused(opt)
+    fused = vars(opt).get("learnlite_may_fuse") and opt.defaults["fused"]
+    unfuse = fused and not _suits_fused(opt)
+    if fused and not unfuse and closure is None and fused_adam_step(opt):
+        return
     if unfuse:
         _set_fused(opt, False)
     try:

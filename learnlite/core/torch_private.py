@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Adam, AdamW
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 RunningNorm = nn.modules.batchnorm._NormBase
@@ -74,3 +76,34 @@ def compiled(model: nn.Module, options: dict[str, Any]) -> Iterator[None]:
 def is_compiled(model: nn.Module) -> bool:
     """Whether `model.compile()` is in force."""
     return model._compiled_call_impl is not None
+
+
+def fused_adam_step(opt: torch.optim.Optimizer) -> bool:
+    """Run the kernel of a fused `opt.step()` without the Python around it, a tenth of a small model's step.
+
+    False, with nothing done, unless this is a running Adam or AdamW whose `step` nobody has hooked or patched.
+    """
+    hooked = opt._optimizer_step_pre_hooks or opt._optimizer_step_post_hooks or "step" in vars(opt)
+    if type(opt) not in (Adam, AdamW) or hooked or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
+        return False
+    work = []
+    for group in opt.param_groups:
+        params = [p for p in group["params"] if p.grad is not None]
+        states = [opt.state.get(p) for p in params]
+        plain = group["fused"] and not group["amsgrad"] and type(group["lr"]) is type(group["betas"][0]) is float
+        if not (plain and all(states) and len({(p.dtype, p.device) for p in params}) <= 1):
+            return False
+        work += [(group, params, states)] if params else []
+    with torch.no_grad():
+        for group, params, states in work:
+            means, squares, steps = (
+                [state[key] for state in states if state] for key in ("exp_avg", "exp_avg_sq", "step")
+            )
+            torch._foreach_add_(steps, 1)
+            decoupled = group.get("decoupled_weight_decay", type(opt) is AdamW)
+            (torch._fused_adamw_ if decoupled else torch._fused_adam_)(
+                params, [p.grad for p in params], means, squares, [], steps,
+                lr=group["lr"], beta1=group["betas"][0], beta2=group["betas"][1], eps=group["eps"],
+                weight_decay=group["weight_decay"], amsgrad=False, maximize=group["maximize"],
+            )  # fmt: skip
+    return True

@@ -1,7 +1,8 @@
 """The three operations that a world is built on, over a gloo group."""
 
+import os
 import struct
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from time import perf_counter
 
@@ -35,6 +36,20 @@ def unpack(frames: list[bytes]) -> list[tuple[int, bytes]]:
     return [(length, head[:length]) for _, length, head in ranks]
 
 
+def new_gloo_group(timeout: float) -> dist.ProcessGroup:
+    """A group of all ranks, whose threads never push a running thread off its core.
+
+    Gloo's I/O thread spins on a lock that the sender holds. If it has displaced the sender to do so,
+    as happens when all cores are busy, a message takes milliseconds. New threads inherit the policy.
+    """
+    with ExitStack() as stack:
+        with suppress(AttributeError, OSError):  # Linux only, and only a gain in speed
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        return dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+
+
 class Transport:
     """Moves CPU data between all ranks. `waited` adds up the seconds spent waiting for them."""
 
@@ -45,10 +60,22 @@ class Transport:
 
     def swap(self, frame: bytes) -> list[bytes]:
         """Every rank's frame. All frames have one length."""
-        frames, began = torch.empty(self.size, len(frame), dtype=torch.uint8, device="cpu"), perf_counter()
-        self.group.allgather([list(frames)], [torch.frombuffer(bytearray(frame), dtype=torch.uint8)]).wait()
+        # Gloo's own gather goes through a worker thread, and takes a round per rank.
+        # Here row `i` is the frame of rank `rank + i`, and each round doubles the rows known.
+        rows, began = (
+            torch.frombuffer(bytearray(frame * self.size), dtype=torch.uint8).view(self.size, -1),
+            perf_counter(),
+        )
+        known = 1
+        while known < self.size:
+            new = min(known, self.size - known)
+            receiving = self.group.recv([rows[known : known + new]], (self.rank + known) % self.size, 0)
+            self.group.send([rows[:new]], (self.rank - known) % self.size, 0).wait()
+            receiving.wait()
+            known += new
         self.waited += perf_counter() - began
-        return [row.tobytes() for row in frames.numpy()]
+        frames = [row.tobytes() for row in rows.numpy()]
+        return frames[-self.rank :] + frames[: -self.rank]
 
     def broadcast(self, flat: Tensor, source: int) -> None:
         """Overwrite a flat tensor with that of `source`."""

@@ -7,7 +7,6 @@ import traceback
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -18,7 +17,7 @@ from torch import Tensor
 from ..core.torch_private import default_store
 from ..core.world import Number, World
 from . import same_host
-from .transport import INLINE_BYTES, RankFailure, Transport, pack, unpack
+from .transport import INLINE_BYTES, RankFailure, Transport, new_gloo_group, pack, unpack
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT = 1800.0
@@ -31,7 +30,7 @@ class GroupWorld(World):
         super().__init__(device)
         self.rank, self.size, self.timeout = dist.get_rank(), dist.get_world_size(), timeout
         # A group of its own can be broken after an error, and the next fit still has the default one.
-        self.host_group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+        self.host_group: Any = new_gloo_group(timeout)
         self.device_group = (
             dist.group.WORLD if device.type != "cpu" and dist.get_backend() != "gloo" else self.host_group
         )

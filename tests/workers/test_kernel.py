@@ -100,7 +100,7 @@ def test_cells_definitions_work_after_local_training_and_show_live(kernel):
     kernel.run("scale = 0.0; assert not learn.get_preds()[0].any() and not learn.get_preds(local=True)[0].any()")
     said = kernel.run("launch(lambda: (print('hello'), warnings.warn('careful')), 2);")
     text = "".join(content.get("text", "") for content in said)
-    assert text.count("hello") == 2 and text.count("UserWarning: careful") == 1
+    assert text.count("hello\n") == 2 and text.count("UserWarning: careful") == 1
     kernel.run("class Mine(Exception): pass\ndef fail(): raise Mine('on purpose')")
     kernel.begin("try: launch(fail, 1)\nexcept Mine as error: print(error.__cause__)")
     assert "raise Mine('on purpose')" in "".join(content.get("text", "") for content in kernel.finish())

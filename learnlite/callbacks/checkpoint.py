@@ -10,7 +10,7 @@ from typing import Any
 from ..core.callback import Callback
 from ..core.signals import handling
 from . import fit_state
-from .saving import DamagedFile, prepare_folder, read_file, write_file
+from .saving import DamagedFile, prepare_folder, read_everywhere, read_file, write_file
 
 
 class Checkpoint(Callback):
@@ -37,8 +37,10 @@ class Checkpoint(Callback):
         learn, world = self.learn, self.learn.world
         world.require_same({"Checkpoint(every_steps)": self.every_steps}, "Give every rank the same Checkpoint.")
         self.settings, self.updates, self.terminated = fit_state.settings(learn), 0, False
-        found = world.broadcast(self._find() if world.rank == 0 else None, what="rank 0 to read the checkpoint")
-        learn.checkpoint_run, self.folder, self.source, self.loaded = found
+        *place, self.loaded = self._find() if world.rank == 0 else [None]
+        learn.checkpoint_run, self.folder, self.source = world.broadcast(place, what="rank 0 to read the checkpoint")
+        if self.source:
+            self.loaded = read_everywhere(world, self.source, self.loaded)
         if self.loaded:
             fit_state.check_settings(self.loaded, self.settings, self.source)
             fit_state.restore_position(learn, self.loaded, self.source)

@@ -13,6 +13,7 @@ from torch import nn
 
 from ..core.job import Job
 from ..core.optim import prepare_optimizer
+from ..core.world import World
 
 FORMAT_VERSION = 1
 
@@ -109,6 +110,15 @@ def read_file(path: Path) -> dict[str, Any]:
     if content.get("format_version", 0) > FORMAT_VERSION:
         raise ValueError(f"{path} has the newer format version {content['format_version']}. Upgrade learnlite.")
     return content
+
+
+def read_everywhere(world: World, path: Path, content: Any = None) -> dict[str, Any]:
+    """Rank 0's file on every rank, sent only if some rank does not see it. Rank 0 may have read its `content`."""
+    marks = world.gather((path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None, "a saved file")
+    shared = marks.count(marks[0]) == world.size
+    if content is None and (shared or world.rank == 0):
+        content = read_file(path)
+    return content if shared else world.broadcast(content, what="a saved file")
 
 
 def _plain(key: str) -> str:

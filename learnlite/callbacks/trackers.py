@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from ..core.callback import Callback, Changes, suggest
 from ..history.names import higher_is_better
-from .saving import model_file, prepare_folder, read_file, restore, snapshot, write_file
+from .saving import model_file, prepare_folder, read_everywhere, restore, snapshot, write_file
 
 Mode = Literal["auto", "min", "max"]
 
@@ -100,7 +100,7 @@ class SaveBest(_Tracker):
     def on_train_end(self, exception: BaseException | None, **_: object) -> None:
         if self.load_at_end and exception is None and self.best is not None:
             world, path = self.learn.world, model_file(self.learn, self.name)
-            restore(self.learn, world.broadcast(read_file(path) if world.rank == 0 else None), path)
+            restore(self.learn, read_everywhere(world, path), path)
 
 
 class StopOnNaN(Callback):

@@ -9,6 +9,7 @@ from ..core.batches import cpu_copy, leaves
 from ..core.job import Job
 from ..core.optim import parameters_of, prepare_optimizer
 from ..core.torch_private import persistent_buffers
+from .messages import as_bytes
 from .world import GroupWorld
 
 
@@ -73,8 +74,7 @@ def _fingerprints(tensors: Sequence[Tensor]) -> list[tuple[int, ...]]:
     """Integer sums of the bits of each tensor's halves, which no rounding blurs."""
     prints = []
     for tensor in tensors:
-        dense = tensor.detach().to_dense().resolve_conj().contiguous().view(-1)
-        bits = dense.view(torch.int32 if dense.itemsize >= 4 else torch.int8)
+        bits = as_bytes(tensor.to_dense()).view(torch.int32 if tensor.itemsize >= 4 else torch.int8)
         sums = [half.sum(dtype=torch.int32) for half in bits.tensor_split(2)]
         # Sums wrap around, which would hide an even number of flipped signs.
         sums.append((bits[:: len(bits) // 4096 | 1] >> 16).sum(dtype=torch.int32))

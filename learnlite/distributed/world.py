@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-import cloudpickle
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -17,6 +16,7 @@ from torch import Tensor
 from ..core.torch_private import default_store
 from ..core.world import Number, World
 from . import same_host
+from .messages import as_bytes, dumps
 from .transport import INLINE_BYTES, RankFailure, Transport, new_gloo_group, pack, unpack
 
 T = TypeVar("T")
@@ -58,10 +58,10 @@ class GroupWorld(World):
         return sum(parts[1:], parts[0])
 
     def gather(self, value: T, what: str = "world.gather") -> list[T]:
-        return [pickle.loads(payload) for payload in self._exchange(cloudpickle.dumps(value), what)]
+        return [pickle.loads(payload) for payload in self._exchange(dumps(value), what)]
 
     def broadcast(self, value: T, source: int = 0, what: str = "world.broadcast") -> T:
-        payloads = self._exchange(cloudpickle.dumps(value) if self.rank == source else b"", what)
+        payloads = self._exchange(dumps(value) if self.rank == source else b"", what)
         return value if self.rank == source else pickle.loads(payloads[source])
 
     def union(self, bits: int, what: str) -> int:
@@ -100,7 +100,7 @@ class GroupWorld(World):
         if not tensors:
             return
         self._begin(f"rank {source}'s weights or buffers")
-        parts = [t.detach().resolve_conj().to(self.device).contiguous().view(-1).view(torch.uint8) for t in tensors]
+        parts = [as_bytes(t.to(self.device)) for t in tensors]
         flat = torch.cat(parts)
         if flat.is_cpu:
             self.transport.broadcast(flat, source)

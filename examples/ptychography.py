@@ -41,6 +41,7 @@ class Scan(nn.Module):
 
 
 def draw(truth, found, path):
+    """The patterns fix the phase only up to a linear ramp, which the probe can take up."""
     figure = Figure((7, 3.6), layout="constrained")
     for ax, sample, title in zip(figure.subplots(1, 2), (truth, found), ("true phase", "recovered phase")):
         inner = sample.detach().cpu()[6:-6, 6:-6]

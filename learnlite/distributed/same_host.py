@@ -50,7 +50,7 @@ class SameHost(Transport):
         # The system calls also order memory: what a rank wrote before its frame, the others see after it.
         frames = [frame] * self.size
         try:
-            for rank, peer, _ in self.peers:  # noqa: B007
+            for rank, peer, _ in self.peers:  # noqa: B007 (the error below names `rank`)
                 peer.sendall(frame)
             for rank, peer, poller in self.peers:
                 if not poller.poll(0):

@@ -64,15 +64,15 @@ def plot_ranks(path: Run, fig: Figure | None = None) -> Figure:
     fig, axes = _panels(fig, len(columns))
     for ax, (title, ranks) in zip(axes, columns.items()):
         means = np.array([x.mean() if len(x := own[np.isfinite(own)]) else np.nan for own in ranks])
-        bars = ax.bar(range(len(means)), means, color="C0")
+        bars = ax.bar(range(len(means)), means, 0.8 if len(means) <= 32 else 1.0, color="C0")
         if len(means) <= 8:
             ax.bar_label(
                 bars,
                 [f"{x:,.0f}" if x >= 1000 else f"{x:.3g}" if x == x else "" for x in means],
                 fontsize="small",
             )
-        elif np.isfinite(means).any():
-            odd = int(np.nanargmax(abs(means - np.nanmedian(means))))
+        elif np.isfinite(means).any() and np.nanmax(off := abs(means - np.nanmedian(means))) > 0.1 * np.nanmax(means):
+            odd = int(np.nanargmax(off))
             bars[odd].set(color="C1", label=f"rank {odd}, furthest from the median")
             _legend(ax)
         ax.margins(y=0.2)
@@ -84,7 +84,7 @@ def plot_ranks(path: Run, fig: Figure | None = None) -> Figure:
 def draw_losses(ax: Axes, history: History, label: str = "", color: str | None = None) -> None:
     """Raw and smoothed training loss, its spread over ranks, and the validation loss."""
     line = color or "C0"
-    ax.plot(*envelope(history.losses), color=line, alpha=0.3, linewidth=0.6)
+    ax.plot(*envelope(history.losses), color=line, alpha=0.4, linewidth=0.8)
     x, y = smoothed(history.losses)
     if len(history.ranks) > 1 and len(x):
         own = [smoothed(rank.losses)[1] for rank in history.ranks]
@@ -181,6 +181,7 @@ def _label(ax: Axes, title: str, counting: str) -> None:
     ax.set_xlabel(counting)
     ax.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
     ax.xaxis.set_major_formatter(EngFormatter(sep="") if counting == "batch" else "{x:.0f}")
+    ax.set_axisbelow(True)
     ax.grid(alpha=0.25)
 
 

@@ -1,0 +1,67 @@
+"""The package's shape, and the code in its manual."""
+
+import ast
+import inspect
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+import learnlite
+from tests.support import ROOT, run, script
+
+PACKAGE = ROOT / "learnlite"
+LAYERS = ["history", "core", "callbacks", "distributed", "workers", "learner", "__main__", "__init__"]
+SOURCES = {path.relative_to(PACKAGE): ast.parse(path.read_text("utf-8")) for path in PACKAGE.rglob("*.py")}
+
+
+def test_imports_point_one_way():
+    for path, tree in SOURCES.items():
+        layer = LAYERS.index(Path(path.parts[0]).stem)
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ImportFrom) and node.level == len(path.parts):
+                assert LAYERS.index(node.module.split(".")[0]) < layer, f"{path} imports {node.module}"
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
+                assert layer > 0 or not any(name.startswith("torch") for name in names), path
+                assert layer > 2 or "torch.distributed" not in names, path
+
+
+def test_private_names_of_other_libraries_are_used_in_one_module():
+    nodes = [(path, node) for path, tree in SOURCES.items() for node in ast.walk(tree)]
+    ours = {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)}
+    ours |= {node.id for _, node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    attributes = [(path, node) for path, node in nodes if isinstance(node, ast.Attribute)]
+    on_self = [node for _, node in attributes if getattr(node.value, "id", "") == "self"]
+    ours |= {node.attr for node in on_self if isinstance(node.ctx, ast.Store)} | {"_exit"}
+    foreign = {path.name for path, node in attributes if re.match(r"_[^_]", node.attr) and node.attr not in ours}
+    assert foreign == {"torch_private.py"}
+
+
+def test_public_names_are_documented_and_typed():
+    stub = re.findall(r"(\w+) as \1", (PACKAGE / "__init__.pyi").read_text())
+    assert sorted(stub) == sorted(learnlite.__all__)
+    public = {name: getattr(learnlite, name) for name in learnlite.__all__ if name != "Changes"}
+    for owner in learnlite.Learner, learnlite.DataBunch, learnlite.World, learnlite.History:
+        public |= {
+            f"{owner.__name__}.{name}": part for name, part in inspect.getmembers(owner, callable) if name[0] != "_"
+        }
+    assert [name for name, part in public.items() if not part.__doc__] == []
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in sorted(ROOT.glob("docs/*.md")) if blocks(page)], ids=lambda page: page.stem
+)
+def test_the_manuals_code_runs_after_the_readmes(page):
+    output = run(sys.executable, script("\n".join([blocks(ROOT / "README.md")[0], *blocks(page)])))
+    assert "valid_loss" in output and Path("run.png").exists()
+
+
+def test_the_readme_links_every_page():
+    linked = set(re.findall(r"\]\((docs/[^)#]+)", (ROOT / "README.md").read_text("utf-8")))
+    assert linked == {f"docs/{path.name}" for path in (ROOT / "docs").iterdir()}

@@ -19,7 +19,7 @@ from .core.callback import Callback, check_callback
 from .core.data import Loader, check_loader
 from .core.job import swapped
 from .core.loop import Loop
-from .core.optim import LearningRate, split_parameters
+from .core.optim import LearningRate
 from .core.plan import generators, sampler_chain
 from .distributed import group
 from .distributed.parallel import ParallelTrainer
@@ -137,13 +137,7 @@ class Learner(Loop):
         the process group, and a rank waits `timeout` seconds for another. Other keywords go to DDP.
         """
         trainer = DistributedTrainer(
-            self,
-            cuda_id,
-            nprocs=nprocs,
-            sync_bn=sync_bn,
-            shared_memory=shared_memory,
-            timeout=timeout,
-            **ddp_kwargs,
+            self, cuda_id, nprocs=nprocs, sync_bn=sync_bn, shared_memory=shared_memory, timeout=timeout, **ddp_kwargs
         )
         self.to_local().callbacks += [trainer, DistributedRecorder(self, cuda_id, cache_dir)]
         if trainer.ranks_to_start():
@@ -189,11 +183,7 @@ class Learner(Loop):
         layers = (
             split_on(self.bare_model) if callable(split_on) and not isinstance(split_on, torch.nn.Module) else split_on
         )
-        layers = [layers] if isinstance(layers, torch.nn.Module) else list(layers)
-        split_parameters(self.bare_model, layers)
-        self.split_at = layers
-        if self.made_optimizers():
-            self.make_optimizers()
+        self.regroup([layers] if isinstance(layers, torch.nn.Module) else list(layers))
         return self
 
     def freeze_to(self, n: int) -> Self:
@@ -224,7 +214,7 @@ class Learner(Loop):
         trainer = _trainer(self.events.callbacks if self.at_work else self.callbacks)
         if isinstance(trainer, DistributedTrainer) and group.num_distrib() > 1:
             trainer.join()
-            group.once(f"save {name}", write, trainer.timeout)
+            group.once(f"save {name}", self.state.iteration if self.at_work else None, write, trainer.timeout)
         else:
             write()
         return path
@@ -249,23 +239,12 @@ class Learner(Loop):
         self._require_loss()
         if not any(p.requires_grad for p in self.model.parameters()):
             raise ValueError("The model has no trainable parameters. If it is frozen, call learn.unfreeze().")
-        return [
-            Recorder(self),
-            progress,
-            *self.callbacks,
-            *(fn(self) for fn in self.callback_fns),
-            *listify(extra),
-        ]
+        return [Recorder(self), progress, *self.callbacks, *(fn(self) for fn in self.callback_fns), *listify(extra)]
 
     def _fit(self, epochs: int, lr: LearningRate, wd: float | None, callbacks: list[Callback], local: bool) -> None:
         self.set_hyperparameters(lr, wd)
         schedules = [type(each).__name__ for each in callbacks if isinstance(each, OneCycle | Schedule)]
-        settings = {
-            "epochs": epochs,
-            "lr": repr(lr),
-            "wd": repr(self.wd if wd is None else wd),
-            "schedule": schedules,
-        }
+        settings = {"epochs": epochs, "lr": repr(lr), "wd": repr(self.wd if wd is None else wd), "schedule": schedules}
         with swapped(self, fit_settings=settings), self.working(callbacks, epochs):
             self.run_fit()
 
@@ -274,6 +253,7 @@ class Learner(Loop):
         if loader is None:
             raise ValueError("There is no validation loader. Pass a loader as dl, or give the DataBunch one.")
         check_loader(loader, "dl")
+        self.passes_done += 1
 
         def work(callbacks: list[Callback], local: bool) -> T:
             with self.working(callbacks, local=local):
@@ -282,9 +262,7 @@ class Learner(Loop):
         callbacks = self.events.callbacks if self.at_work else self.callbacks
         # These keep the books of a fit, of which this pass is no part.
         return self._run(
-            work,
-            [each for each in callbacks if not isinstance(each, Recorder | Progress | Checkpoint)],
-            local,
+            work, [each for each in callbacks if not isinstance(each, Recorder | Progress | Checkpoint)], local
         )
 
     def _run(self, work: Callable[[list[Callback], bool], T], callbacks: list[Callback], local: bool = False) -> T:
@@ -293,8 +271,7 @@ class Learner(Loop):
             check_callback(callback)
             callback.learn = self
         callbacks = sorted(
-            (each for each in callbacks if not (local and isinstance(each, Trainer))),
-            key=lambda each: each._order,
+            (each for each in callbacks if not (local and isinstance(each, Trainer))), key=lambda each: each._order
         )
         trainer = _trainer(callbacks)
         gpus = trainer.ranks_to_start() if isinstance(trainer, DistributedTrainer) and not self.at_work else []
@@ -302,15 +279,26 @@ class Learner(Loop):
             return work(callbacks, local)
         loaders = [self.data.train_dl, self.data.valid_dl]
         orders = [part for loader in loaders for part in (*generators(loader), *sampler_chain(loader))]
-        fixed = [self.world, self.data.train_ds, self.data.valid_ds]
+        fixed = [self.world, *loaders, self.data.test_dl, self.data.train_ds, self.data.valid_ds]
+        patches = {name: value for name, value in vars(Learner).items() if value is not _UNPATCHED.get(name)}
         named = {"learn": self, **{type(each).__name__: each for each in callbacks}, "The call": work}
         return run_on_workers(
-            partial(work, callbacks, local),
+            partial(_with_patches, patches, partial(work, callbacks, local)),
             gpus,
             named,
             [self, *callbacks, *orders],
             [x for x in fixed if x is not None],
         )
+
+
+_UNPATCHED = dict(vars(Learner))
+
+
+def _with_patches(patches: dict[str, Any], work: Callable[[], T]) -> T:
+    """Ranks import this module afresh, without the methods that `fastcore.patch` has added."""
+    for name, value in patches.items():
+        setattr(Learner, name, value)
+    return work()
 
 
 def _trainer(callbacks: Sequence[Callback]) -> Trainer | None:

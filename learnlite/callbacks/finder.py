@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -34,11 +34,15 @@ class LRFinder(Callback):
         trainable = [(p, p.requires_grad) for p in learn.bare_model.parameters()]
         optimizers = [(opt, cpu_copy(opt.state_dict())) for opt in learn.opts]
         orders = [(generator, generator.get_state()) for generator in generators(learn.data.train_dl)]
+        callbacks = []
+        for callback in (each for each in learn.callbacks if hasattr(type(each), "load_state_dict")):
+            with suppress(AttributeError):  # it makes its state at train begin
+                callbacks.append((callback, copy.deepcopy(callback.state_dict())))
         try:
             with swapped(learn, epochs_seen=learn.epochs_seen, scalers=copy.deepcopy(learn.scalers)):
                 yield
         finally:
-            for owner, state in *weights, *optimizers:
+            for owner, state in *weights, *optimizers, *callbacks:
                 owner.load_state_dict(state)
             for module, training in layers:
                 module.training = training
@@ -50,13 +54,13 @@ class LRFinder(Callback):
     def on_train_begin(self, **_: object) -> Changes:
         return {"skip_validate": True}
 
-    def on_batch_begin(self, **_: object) -> None:
-        for opt in self.learn.opts:
+    def on_batch_begin(self, train: bool, **_: object) -> None:
+        for opt in self.learn.opts if train else ():
             for group in opt.param_groups:
                 group["lr"] = self.rates[self.done]
 
-    def on_batch_end(self, batch_loss: Any, **_: object) -> Changes:
-        if self.learn.gradients[0].window:
+    def on_batch_end(self, train: bool, batch_loss: Any, **_: object) -> Changes:
+        if not train or self.learn.gradients[0].window:
             return None
         self.done += 1
         self.average = 0.8 * self.average + 0.2 * float(batch_loss)

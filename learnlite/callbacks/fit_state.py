@@ -14,8 +14,9 @@ from ..core.batches import cpu_copy, map_leaves, to_device
 from ..core.callback import SHARED_FLAGS
 from ..core.data import is_own_share
 from ..core.optim import parameters_of
+from ..core.plan import generators
 from ..core.randomness import derive_seed, get_streams, seed_streams, set_streams
-from ..core.replica import carried_state
+from ..core.replica import carried_state, set_carried_state
 from ..core.shard import PlannedShard
 from .recorder import MERGED
 from .saving import restore, snapshot
@@ -74,6 +75,7 @@ def callback_states(learn: Any) -> dict[str, Any]:
 def capture(learn: Any, after: Stage, made_with: dict[str, Any], updates: int) -> dict[str, Any]:
     """The checkpoint's content. All ranks call this together."""
     state, model, world = learn.state, learn.bare_model, learn.world
+    shard, midway = learn.shard(train=True), after in ("train", "valid")
     tables = {name: torch.from_numpy(np.array(values)) for name, values in learn.recorder.tables().items()}
     shared = {name: tables.pop(name) for name in (*MERGED, "lrs")}
     carried = carried_state(model) if after == "train" and hasattr(model, "reset") else {}
@@ -93,7 +95,8 @@ def capture(learn: Any, after: Stage, made_with: dict[str, Any], updates: int) -
         "epoch": state.epoch + (after == "epoch"),
         "iteration": state.iteration + (after == "train"),
         "updates": updates,
-        "position": learn.shard(train=True).position if after in ("train", "valid") else 0,
+        "position": shard.position if midway else 0,
+        "generators": shard.generators_at_start if midway else [each.get_state() for each in generators(shard.source)],
         "run": (learn.recorder.run_id, learn.recorder.started),
         "tables": shared,
         "ranks": ranks,
@@ -158,6 +161,8 @@ def restore_all(learn: Any, content: dict[str, Any], source: Path) -> None:
     flags = {flag for rank in fit["ranks"] for flag in rank["flags"]}
     if not learn.state.train:  # the epoch has not begun yet
         shard.replay(range(learn.epochs_seen, reached))
+        for generator, state in zip(generators(shard.source), fit["generators"]):
+            generator.set_state(state)
         learn.epochs_seen = reached
         learn.state.stop_training |= "stop_training" in flags and not fit["position"]
         return
@@ -168,8 +173,7 @@ def restore_all(learn: Any, content: dict[str, Any], source: Path) -> None:
         seed_streams(derive_seed(learn.seed, reached, fit["position"], world.rank))
         return
     set_streams(fit["ranks"][world.rank]["streams"])
-    for (path, name), value in fit["ranks"][world.rank]["carried"].items():
-        setattr(learn.bare_model.get_submodule(path), name, to_device(value, learn.device))
+    set_carried_state(learn.bare_model, to_device(fit["ranks"][world.rank]["carried"], learn.device))
 
 
 def _stateful(learn: Any) -> dict[str, Any]:

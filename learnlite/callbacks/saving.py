@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ..core.job import Job
-from ..core.optim import prepare_optimizer
+from ..core.optim import UNSCHEDULED, end_schedule, prepare_optimizer
 from ..core.world import World
 
 FORMAT_VERSION = 1
@@ -69,9 +69,12 @@ def restore(learn: Job, content: dict[str, Any], source: Path, with_opt: bool = 
                 stacklevel=3,
             )
             return
+        scheduled = UNSCHEDULED in opt.param_groups[0]
         opt.load_state_dict(state)
+        if not scheduled:
+            end_schedule(opt)
         prepare_optimizer(opt)
-    for scaler, state in zip(learn.scalers, content["scalers"]):
+    for scaler, state in zip(learn.loss_scalers(), content["scalers"]):
         scaler.load_state_dict(state)
 
 

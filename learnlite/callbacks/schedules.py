@@ -8,21 +8,29 @@ from typing import Any, Literal
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..core.callback import Callback
+from ..core.optim import UNSCHEDULED, end_schedule
 from .trackers import Monitor
 
 SCHEDULED = ("lr", "momentum", "betas")
+
+
+def _unscheduled(group: dict[str, Any]) -> Any:
+    """The group's settings without a schedule. They are noted in the group, so that saved files have them too."""
+    if UNSCHEDULED not in group:
+        group[UNSCHEDULED] = {key: group[key] for key in SCHEDULED if key in group}
+    return group[UNSCHEDULED]
 
 
 class _Scheduling(Callback):
     _raises_flags = _in_lr_find = False
 
     def on_train_begin(self, **_: object) -> None:
-        self.base = [{key: group[key] for key in SCHEDULED if key in group} for group in self._groups()]
+        for group in self._groups():
+            _unscheduled(group)
 
     def on_train_end(self, **_: object) -> None:
-        for group, base in zip(self._groups(), vars(self).pop("base", ())):
-            group.update(base)
-            group.pop("initial_lr", None)  # or the next fit's scheduler would start from it
+        for opt in self.learn.opts:
+            end_schedule(opt)
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for opt in self.learn.opts for group in opt.param_groups]
@@ -43,10 +51,7 @@ class Schedule(_Scheduling):
     """
 
     def __init__(
-        self,
-        scheduler: Callable[..., Any],
-        per: Literal["epoch", "step"] = "epoch",
-        monitor: str = "valid_loss",
+        self, scheduler: Callable[..., Any], per: Literal["epoch", "step"] = "epoch", monitor: str = "valid_loss"
     ) -> None:
         if not callable(scheduler):
             raise TypeError("Schedule takes a function of the optimizer, such as partial(StepLR, step_size=1).")
@@ -115,7 +120,8 @@ class OneCycle(_Scheduling):
         way = step / peak if rising else (step - peak) / (last - peak) if last > peak else 0.0
         height = (1 + math.cos(math.pi * (1 - way if rising else way))) / 2
         floor = 1 / (self.div_factor if rising else self.final_div)
-        for group, base in zip(self._groups(), self.base):
+        for group in self._groups():
+            base = _unscheduled(group)
             group["lr"] = base["lr"] * (floor + (1 - floor) * height)
             if self.moms:
                 momentum = self.moms[0] + (self.moms[1] - self.moms[0]) * height

@@ -75,9 +75,7 @@ class NotebookScreen:
         rows = rows or self.rows[-LIVE_ROWS:]
         table = html_table(self.header, rows) if rows else ""
         self._show(
-            "table",
-            {"text/html": table + bar_html, "text/plain": text_table(self.header, rows) + bar_text},
-            raw=True,
+            "table", {"text/html": table + bar_html, "text/plain": text_table(self.header, rows) + bar_text}, raw=True
         )
 
     def _show(self, name: str, content: Any, **options: Any) -> None:

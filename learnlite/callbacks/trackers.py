@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from ..core.callback import Callback, Changes, suggest
 from ..history.names import higher_is_better
-from .saving import model_file, prepare_folder, read_everywhere, restore, snapshot, write_file
+from .saving import model_file, prepare_folder, read_everywhere, restore
 
 Mode = Literal["auto", "min", "max"]
 
@@ -94,8 +94,8 @@ class SaveBest(_Tracker):
 
     def on_epoch_end(self, **_: object) -> None:
         value = self.monitor.read(self.learn)
-        if value is not None and self.monitor.improves(value) and self.learn.world.rank == 0:
-            write_file(model_file(self.learn, self.name), snapshot(self.learn))
+        if value is not None and self.monitor.improves(value):
+            self.learn.save(self.name)
 
     def on_train_end(self, exception: BaseException | None, **_: object) -> None:
         if self.load_at_end and exception is None and self.best is not None:

@@ -55,7 +55,7 @@ def to_device(tree: Any, device: torch.device) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf.to(device) if hasattr(leaf, "to") else leaf
         if device.type == "cuda" and leaf.is_cpu and leaf.layout == torch.strided:
-            return leaf.contiguous().pin_memory().to(device, non_blocking=True)
+            return (leaf.contiguous() if 0 in leaf.stride() else leaf).pin_memory().to(device, non_blocking=True)
         return leaf.to(device)
 
     return map_leaves(move, tree)
@@ -85,8 +85,8 @@ def count_items(batch: Any, fetched: int = 0) -> int:
     return fetched or next((len(x) for x in leaves([target, batch]) if getattr(x, "ndim", 0)), 1)
 
 
-def join_rows(batches: Sequence[Any], order: Tensor | None = None) -> Any:
-    """Concatenate batches leaf by leaf, and take the rows in `order`.
+def join_rows(batches: Sequence[Any], order: Tensor | None, items: int) -> Any:
+    """Concatenate batches leaf by leaf, and put the leaves that have `items` rows in `order`.
 
     Columns that form no single tensor (strings, rows of unequal width) become lists.
     """
@@ -99,7 +99,7 @@ def join_rows(batches: Sequence[Any], order: Tensor | None = None) -> Any:
             rows: Any = torch.cat(column)
         else:
             rows = [row for part in column for row in part]
-        if order is None:
+        if order is None or len(rows) != items:
             return rows
         return rows[order] if isinstance(rows, Tensor) else [rows[i] for i in order.tolist()]
 

@@ -58,6 +58,13 @@ class State:
     stop_epoch: bool = False
     stop_training: bool = False
 
+    @property
+    def halted(self) -> bool:
+        """Whether the current pass must end. Only an explicit `stop_epoch` in a fit cuts a validation short."""
+        if self.train:
+            return self.stop_epoch or self.stop_training
+        return self.stop_epoch and not self.stop_training and self.n_epochs > 0
+
 
 class Callback:
     """Subclass this and define `on_*` hooks, which run by ascending `_order`.
@@ -197,4 +204,3 @@ class Events:
                 raise ValueError(f"{source} returned the unknown key {key!r}. {suggest(key, FLAGS + VALUES)}")
             elif value:  # one callback's False never lowers another's flag
                 state[key] = True
-                state["stop_epoch"] |= key == "stop_training"

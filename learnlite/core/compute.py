@@ -69,7 +69,7 @@ class Compute(Job):
     def update(self, closure: Callable[[], Any] | None = None) -> None:
         """Step the optimizer and clear its gradients, unless a flag says otherwise."""
         state, gradients = self.state, self.gradients[self.state.turn]
-        state.skip_step = not gradients.apply(closure, state.skip_step or state.stop_epoch)
+        state.skip_step = not gradients.apply(closure, state.skip_step or state.halted)
         self.events.fire("on_step_end")
         if state.skip_zero:
             gradients.keeping = True

@@ -90,13 +90,13 @@ class Gradients:
     def _close(self, summed: bool) -> None:
         if self.window and self.batches > 1 and not summed:
             correction = ratio(*self.window, 1.0)
-            for grad in self._present():
-                grad.mul_(correction)
+            for p in parameters_of(self.opt):  # one frozen in mid-window has missed the exchange
+                p.grad = p.grad.mul_(correction) if p.grad is not None and p.requires_grad else None
         self.window, self.batches = None, 0
         if self.scaler and self._present():
             self.scaler.unscale_(self.opt)
-        for p, kept in self.kept:
-            p.grad = kept if p.grad is None else kept + p.grad
+        for owner, kept in self.kept:
+            owner.grad = kept if owner.grad is None else kept + owner.grad
         self.kept = []
 
     def _set_aside(self) -> None:

@@ -1,8 +1,10 @@
 """What a learner holds, and the set-up and clean-up around one piece of work."""
 
 import signal
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +27,7 @@ from .optim import (
     spread_rates,
 )
 from .randomness import private_streams
-from .replica import Replica
+from .replica import Replica, carried_state, set_carried_state
 from .scoring import Score
 from .shard import Shard, make_shard
 from .signals import Interrupt, handling
@@ -110,13 +112,14 @@ class Job:
         self.world = World(_default_device(model) if device is None else torch.device(device))
         self.epochs_seen = 0  # over all fits: it keeps each epoch's order new
         self.fits_done = 0
+        self.passes_done = 0  # so that each `get_preds` draws new random numbers
         self.checkpoint_run: str | None = None
         self.split_at: list[Any] = []
         self.amp_dtype: torch.dtype | None = None
         self.scalers: list[torch.GradScaler] = []
         self.compile_options: dict[str, Any] | None = None
         self._opts: list[Optimizer] = []
-        self._own_opt = self._wd_overridden = False
+        self._own_opt = False
 
     @property
     def device(self) -> torch.device:
@@ -157,6 +160,7 @@ class Job:
 
     @opt.setter
     def opt(self, opt: Optimizer | None) -> None:
+        self._refuse_in_fit()
         self._opts, self._own_opt = [opt] if opt else [], opt is not None
 
     def made_optimizers(self) -> list[Optimizer]:
@@ -165,6 +169,8 @@ class Job:
 
     def make_optimizers(self, lr: LearningRate = None) -> None:
         """Make the optimizers for the model as it is now, keeping the state of earlier ones."""
+        if self._opts:
+            self._refuse_in_fit()
         if not (layer_groups := self.layer_groups):
             raise ValueError("The model has no parameters to train.")
         recipes = [(self.opt_func, layer_groups)]
@@ -173,6 +179,23 @@ class Job:
         old = dict(enumerate(self._opts))
         self._opts = [make_optimizer(*recipe, old.get(i), lr) for i, recipe in enumerate(recipes)]
         self._own_opt = False
+
+    def regroup(self, layers: list[Any]) -> None:
+        """Take new layer groups, keeping the optimizer's state, its rate, and any groups from outside the model."""
+        self._refuse_in_fit()
+        if self._own_opt:
+            raise ValueError("split cannot regroup an optimizer that was assigned. Set learn.opt = None first.")
+        split_parameters(self.model, layers)
+        self.split_at = layers
+        if self._opts and not isinstance(self.step, Alternating):
+            old, inside = self.opt.param_groups, set(self.model.parameters())
+            state = self.opt.state
+            self.make_optimizers()
+            for group in self.opt.param_groups if "lr" in old[0] else ():
+                group["lr"] = old[0]["lr"]
+            for group in (group for group in old if inside.isdisjoint(group["params"])):
+                self.opt.add_param_group(group)
+                self.opt.state.update({p: state[p] for p in group["params"] if p in state})
 
     def set_hyperparameters(self, lr: LearningRate, wd: float | None) -> None:
         """Give the optimizers a fit's learning rate and weight decay; `None` leaves theirs."""
@@ -187,10 +210,17 @@ class Job:
                     group["lr"] = rate * scale
             if wd and "weight_decay" not in opt.defaults:
                 raise ValueError(f"{type(opt).__name__} has no weight decay; leave wd out.")
-            if "weight_decay" in opt.defaults and (wd is not None or self._wd_overridden):
-                for group in opt.param_groups:
-                    group["weight_decay"] = opt.defaults["weight_decay"] if wd is None else wd
-        self._wd_overridden = wd is not None
+            for group in opt.param_groups if "weight_decay" in opt.defaults else ():
+                group["weight_decay"] = group.pop("own_weight_decay", group["weight_decay"])
+                if wd is not None:
+                    group["own_weight_decay"], group["weight_decay"] = group["weight_decay"], wd
+        learnable = self.loss_func.parameters() if isinstance(self.loss_func, nn.Module) else ()
+        if {p for p in learnable if p.requires_grad} - set(parameters_of(*self.opts)):
+            warnings.warn(
+                "The loss has parameters that no optimizer holds. To train them, make the loss a module of "
+                "the model; otherwise call loss_func.requires_grad_(False).",
+                stacklevel=2,
+            )
 
     def place(self) -> None:
         """Move the model, the loss and the optimizers' state to this rank's device."""
@@ -229,12 +259,7 @@ class Job:
             hold(swapped(self, events=None, exits=stack, batch_form=None, data_wait=0.0))
             if local or not nested:
                 hold(
-                    swapped(
-                        self,
-                        model=bare,
-                        replica=Replica(bare),
-                        world=World(self.device) if nested else self.world,
-                    )
+                    swapped(self, model=bare, replica=Replica(bare), world=World(self.device) if nested else self.world)
                 )
             if fitting:
                 hold(
@@ -248,19 +273,14 @@ class Job:
                     )
                 )
                 hold(
-                    swapped(
-                        self,
-                        gradients=[],
-                        current_step=None,
-                        score=None,
-                        scores=None,
-                        validated=False,
-                        rate=None,
-                    )
+                    swapped(self, gradients=[], current_step=None, score=None, scores=None, validated=False, rate=None)
                 )
             else:
                 stack.callback(_set_modes, [(module, module.training) for module in self.model.modules()])
-            if not nested:
+            if nested:  # the fit goes on afterwards, from the hidden state that it had
+                stack.callback(set_carried_state, bare, carried_state(bare))
+                self.replica.share_buffers(statistics=True)
+            else:
                 for callback in callbacks:
                     hold(callback.around(fitting))
                 self.place()
@@ -273,15 +293,23 @@ class Job:
                 self._begin_fit()
             yield
 
+    def loss_scalers(self) -> list[torch.GradScaler]:
+        """One per optimizer with fp16, and none otherwise."""
+        if self.amp_dtype == torch.float16 and len(self.scalers) != len(self.opts):
+            self.scalers = [torch.GradScaler(self.device.type) for _ in self.opts]
+        return self.scalers if self.amp_dtype == torch.float16 else []
+
+    def _refuse_in_fit(self) -> None:
+        if vars(self).get("gradients"):
+            raise RuntimeError("The optimizer cannot be replaced or split during a fit. Do it between two fits.")
+
     def _begin_fit(self) -> None:
         self.current_step = self.step or default_step(self.opt)
         half = self.amp_dtype == torch.float16
         if isinstance(self.current_step, ClosureStep) and (half or self.accumulate > 1):
             raise ValueError("A closure step cannot be combined with Accumulate or to_fp16 (to_bf16 works).")
-        if half and len(self.scalers) != len(self.opts):
-            self.scalers = [torch.GradScaler(self.device.type) for _ in self.opts]
-        scalers = self.scalers if half else [None] * len(self.opts)
-        self.gradients = [Gradients(opt, self.world, scaler) for opt, scaler in zip(self.opts, scalers)]
+        pairs = zip_longest(self.opts, self.loss_scalers())
+        self.gradients = [Gradients(opt, self.world, scaler) for opt, scaler in pairs]
         for gradients in self.gradients:
             gradients.clear()
             self.exits.callback(gradients.clear)

@@ -50,13 +50,13 @@ class Loop(Compute):
             if gradients.window:  # a stop cut the accumulation short
                 gradients.clear()
 
-        self.scores, self.validated = [Score() for _ in range(1 + len(self.metrics))], False
-        stopping, state.stop_epoch = state.stop_training, False
+        self.validated = not (never_validate or state.skip_validate)
+        state.stop_epoch = False
         self.replica.share_buffers(statistics=True)
-        if not (never_validate or state.skip_validate):
-            scores = self.run_validation(self.shard(train=False))
-            if stopping or not state.stop_training:  # an abandoned pass has no score
-                self.scores, self.validated = scores, True
+        if self.validated:
+            self.scores = self.run_validation(self.shard(train=False))
+        else:
+            self.scores = [Score() for _ in range(1 + len(self.metrics))]
         state.skip_validate = False
         state.last_metrics = [score.value for score in self.scores]
         fire("on_epoch_end")
@@ -80,13 +80,14 @@ class Loop(Compute):
         for _ in self.batches(shard):
             self.forward(need_loss=False)
             if not state.stand_in:
-                predictions.add(state.last_output, state.last_target, shard.keys)
+                predictions.add(state.last_output, state.last_target, state.n_items, shard.keys)
         return predictions.merge(self.world, once_each=True)
 
     def begin_pass(self, train: bool) -> None:
         """Set the model's mode, clear its carried state, and seed this rank's random streams."""
         self.state.train = train
-        seed_streams(derive_seed(self.seed, self.epochs_seen, train, self.world.rank))
+        occasion = 0 if self.state.n_epochs else self.passes_done
+        seed_streams(derive_seed(self.seed, self.epochs_seen, occasion, train, self.world.rank))
         self.model.train(train)
         if callable(reset := getattr(self.replica.model, "reset", None)):
             reset()
@@ -98,7 +99,7 @@ class Loop(Compute):
         shard.start(max(0, self.epochs_seen - 1), self.resume_at if state.train else 0)
         state.num_batch, state.n_batches = shard.first_step, shard.n_steps
         steps = shard.steps()
-        while not state.stop_epoch:
+        while not state.halted:
             asked = perf_counter()
             if (step := next(steps, None)) is None:
                 return
@@ -113,7 +114,7 @@ class Loop(Compute):
             state.stand_in = not state.n_items
             state.skip_bwd = state.skip_step = state.skip_zero = False
             fire("on_batch_begin")
-            if not state.stop_epoch:
+            if not state.halted:
                 with self.replica.standing_in() if state.stand_in else nullcontext():
                     yield
                 fire("on_batch_end")

@@ -13,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from .world import Number
 
+SCALINGS = ("mul", "rmul", "div", "truediv")
+
 
 @dataclass(slots=True)
 class Mean:
@@ -67,11 +69,15 @@ class _Watch(TorchFunctionMode):
         self.calls: list[tuple[Any, ...]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not kwargs:
-            return func(*args)
-        result = func(*args, **kwargs)
-        if "reduction" in kwargs:
+        result = func(*args, **kwargs) if kwargs else func(*args)
+        if kwargs and "reduction" in kwargs:
             self.calls.append((result, func is F.cross_entropy or func is F.nll_loss, args, kwargs))
+        elif self.calls and args and args[0] is self.calls[-1][0] and args[0].ndim == 0:
+            # A mean that is scaled is still one. A sum that is scaled may have been made a mean.
+            name, call = getattr(func, "__name__", "").strip("_"), self.calls[-1][1:]
+            scaled = name in SCALINGS and call[2]["reduction"] == "mean" and isinstance(args[-1], int | float)
+            if scaled or name in ("mean", "sum", "float", "double"):
+                self.calls.append((result, *call))
         return result
 
 

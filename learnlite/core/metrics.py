@@ -30,11 +30,7 @@ class WholeSet:
     """
 
     def __init__(
-        self,
-        fn: Callable[..., Any],
-        activ: Callable[[Any], Any] | None = None,
-        name: str | None = None,
-        **kwargs: Any,
+        self, fn: Callable[..., Any], activ: Callable[[Any], Any] | None = None, name: str | None = None, **kwargs: Any
     ) -> None:
         self.fn, self.activ, self.name, self.kwargs = fn, activ, name or metric_name(fn), kwargs
 

@@ -13,6 +13,7 @@ from .torch_private import fused_adam_step
 
 LearningRate = float | slice | Sequence[float] | None
 OptFunc = Callable[..., Optimizer]
+UNSCHEDULED = "unscheduled"
 
 
 def parameters_of(*optimizers: Optimizer) -> list[nn.Parameter]:
@@ -72,6 +73,14 @@ def spread_rates(lr: LearningRate, groups: int) -> list[float]:
             f"lr must be a rate of 0 or more, a slice, or one rate for each of {groups} group(s); got {lr}."
         )
     return [float(rate) for rate in rates]
+
+
+def end_schedule(opt: Optimizer) -> None:
+    """Put back the settings that a schedule has noted under `UNSCHEDULED`."""
+    for group in opt.param_groups:
+        if UNSCHEDULED in group:
+            group.update(group.pop(UNSCHEDULED))
+            group.pop("initial_lr", None)  # or the next scheduler would start from it
 
 
 def prepare_optimizer(opt: Optimizer) -> None:

@@ -64,3 +64,9 @@ def carried_state(model: nn.Module) -> dict[tuple[str, str], Any]:
         and (parts := leaves(value))
         and all(type(part) is Tensor for part in parts)
     }
+
+
+def set_carried_state(model: nn.Module, state: dict[tuple[str, str], Any]) -> None:
+    """Put back what `carried_state` returned."""
+    for (path, name), value in state.items():
+        setattr(model.get_submodule(path), name, value)

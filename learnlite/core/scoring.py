@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .batches import count_items, cpu_copy, join_rows, spread
+from .batches import cpu_copy, join_rows, spread
 from .losses import Mean, Sum, as_number, ratio, weigh, weight_of
 from .metrics import OfMean, WholeSet, metric_name
 from .world import Number, World
@@ -30,10 +30,10 @@ class Predictions:
     """Outputs and targets, kept on the CPU."""
 
     def __init__(self) -> None:
-        self.parts: list[tuple[Any, Any]] = []
+        self.parts: list[tuple[Any, int, Any]] = []
 
-    def add(self, output: Any, target: Any, keys: np.ndarray | None) -> None:
-        self.parts.append((cpu_copy((_required(output), target)), keys))
+    def add(self, output: Any, target: Any, items: int, keys: np.ndarray | None) -> None:
+        self.parts.append((cpu_copy((_required(output), target)), items, keys))
 
     def merge(self, world: World, once_each: bool) -> tuple[Any, Any]:
         """All ranks' rows, in dataset order where the indices are known, and else in the order dealt."""
@@ -41,9 +41,8 @@ class Predictions:
         parts = [own[step] for step in range(max(map(len, ranks))) for own in ranks if step < len(own)]
         if not parts:
             return None, None
-        batches = [batch for batch, _ in parts]
-        order = _dataset_order([keys for _, keys in parts], batches, once_each)
-        return join_rows(batches, order)
+        batches, rows, keys = zip(*parts)
+        return join_rows(batches, _dataset_order(keys, rows, once_each), sum(rows))
 
 
 def _required(output: Any) -> Any:
@@ -52,11 +51,10 @@ def _required(output: Any) -> Any:
     return output
 
 
-def _dataset_order(keys: list[Any], batches: list[Any], once_each: bool) -> torch.Tensor | None:
+def _dataset_order(keys: Sequence[Any], rows: Sequence[int], once_each: bool) -> torch.Tensor | None:
     if keys[0] is None:
         return None
     # Without automatic batching, one key stands for a whole batch, or is a list of indices.
-    rows = [count_items(output) for output, _ in batches]
     flat = [np.asarray(each.tolist()).ravel() if each.dtype == object else each for each in keys]
     if any(each.dtype.kind != "i" or len(each) not in (1, n) for each, n in zip(flat, rows)):
         return None
@@ -110,10 +108,7 @@ def try_metrics(metrics: Sequence[Any], output: Any, target: Any) -> None:
         _required(output)
         if not isinstance(metric, WholeSet) and not _is_torchmetric(metric):
             result = 0.0
-            with (
-                torch.no_grad(),
-                suppress(Exception),
-            ):  # it may only work on what the model gives in eval mode
+            with torch.no_grad(), suppress(Exception):  # it may only work on what the model gives in eval mode
                 result = metric(output, *spread(target))
             _one_number(metric, result)
 
@@ -131,7 +126,7 @@ class Scorer:
         """Take in one real batch."""
         self.loss.add(loss, items)
         if self.predictions:
-            self.predictions.add(output, target, keys)
+            self.predictions.add(output, target, items, keys)
         for metric, average in zip(self.metrics, self.averages):
             _required(output)
             if _is_torchmetric(metric):

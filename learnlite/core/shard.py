@@ -49,6 +49,7 @@ class Shard:
     def start(self, epoch: int, position: int = 0) -> None:
         """Get ready for a pass. All ranks call this together."""
         self.epoch, self.position = epoch, position
+        self.generators_at_start = [generator.get_state() for generator in plans.generators(self.source)]
         for part in *plans.sampler_chain(self.source), getattr(self.source, "dataset", None):
             if set_epoch := getattr(part, "set_epoch", None):
                 set_epoch(epoch)

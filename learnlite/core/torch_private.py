@@ -107,3 +107,12 @@ def fused_adam_step(opt: torch.optim.Optimizer) -> bool:
                 weight_decay=group["weight_decay"], amsgrad=False, maximize=group["maximize"],
             )  # fmt: skip
     return True
+
+
+def gradient_hooks(tensor: Tensor) -> list[tuple[str, Callable[..., Any]]]:
+    """The hooks on a leaf tensor, which no pickle keeps, each with the name of the method that registers it."""
+    kinds = {
+        "register_hook": tensor._backward_hooks,
+        "register_post_accumulate_grad_hook": tensor._post_accumulate_grad_hooks,
+    }
+    return [(method, hook) for method, hooks in kinds.items() if tensor.is_leaf for hook in (hooks or {}).values()]

@@ -47,6 +47,8 @@ class DistributedReplica(Replica):
         self.options: dict[str, Any] = {"gradient_as_bucket_view": True, "process_group": world.device_group}
         self.options.update({k: v for k, v in options.items() if k not in BUFFER_OPTIONS + NEEDLESS_OPTIONS})
         self.options["init_sync" if "init_sync" in DDP_OPTIONS else "broadcast_buffers"] = False
+        # What torch's error suggests where a parameter gets several gradients in one backward pass.
+        self.may_overlap = not options.get("static_graph")
         self.wrappers: dict[tuple[bool, ...], DistributedDataParallel] = {}
         self.wrapper: DistributedDataParallel | None = None
         self.trainable: tuple[bool, ...] = ()
@@ -86,7 +88,7 @@ class DistributedReplica(Replica):
         if anyone_idle and self.buffer_owners:
             self.source = self._first_rank(role != "absent", "the buffers")
         # The exchange can overlap backward only if an empty `grad` tells which parameters it did not reach.
-        overlap = exchange and not anyone_idle and all(p.grad is None for p in self.synced)
+        overlap = self.may_overlap and exchange and not anyone_idle and all(p.grad is None for p in self.synced)
         if overlap:
             self._arm()
         if loss.requires_grad:  # this rank's batch may reach only frozen layers

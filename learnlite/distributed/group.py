@@ -16,7 +16,7 @@ import torch.distributed as dist
 from ..core.torch_private import default_store
 from .launchers import Launch, detect, loopback_interface
 from .rendezvous import meet
-from .world import RankFailure, joined
+from .world import GroupWorld, RankFailure, joined
 
 T = TypeVar("T")
 _calls: Counter[str] = Counter()
@@ -139,14 +139,16 @@ def broadcast(value: T) -> T:
         return world.broadcast(value)
 
 
-def once(name: str, fn: Callable[[], object], timeout: float) -> None:
+def once(name: str, moment: object, fn: Callable[[], object], timeout: float) -> None:
     """Run `fn` on rank 0 alone, and hold other ranks that call this until it has.
 
     Rank 0 waits for nobody, so the call may stand inside `if rank == 0` or outside it.
+    Calls are paired within one `moment` of the work, so a lone call does not put later ones out of step.
     """
     store = default_store()
-    _calls[name] += 1
-    key = f"learnlite/once/{name}/{_calls[name]}"
+    occasion = f"learnlite/once/{GroupWorld.made}/{moment}/{name}"
+    _calls[occasion] += 1
+    key = f"{occasion}/{_calls[occasion]}"
     if dist.get_rank() == 0:
         outcome = "it was interrupted"
         try:

@@ -26,8 +26,11 @@ DEFAULT_TIMEOUT = 1800.0
 class GroupWorld(World):
     """Host data goes over a transport of this world's own, and GPU data over the default group."""
 
+    made = 0  # so far in this process, and so the same on all ranks
+
     def __init__(self, device: torch.device, timeout: float) -> None:
         super().__init__(device)
+        GroupWorld.made += 1
         self.rank, self.size, self.timeout = dist.get_rank(), dist.get_world_size(), timeout
         # A group of its own can be broken after an error, and the next fit still has the default one.
         self.host_group: Any = new_gloo_group(timeout)
@@ -150,9 +153,7 @@ class _Sum(torch.autograd.Function):
     def forward(ctx: Any, value: Tensor, world: GroupWorld, standing_in: bool) -> Tensor:
         ctx.world, ctx.standing_in = world, standing_in
         own = value.to(
-            torch.int64 if value.dtype == torch.bool else value.dtype,
-            memory_format=torch.contiguous_format,
-            copy=True,
+            torch.int64 if value.dtype == torch.bool else value.dtype, memory_format=torch.contiguous_format, copy=True
         )
         world.add((own.zero_() if standing_in else own).view(-1))
         return own

@@ -67,9 +67,7 @@ def plot_ranks(path: Run, fig: Figure | None = None) -> Figure:
         bars = ax.bar(range(len(means)), means, 0.8 if len(means) <= 32 else 1.0, color="C0")
         if len(means) <= 8:
             ax.bar_label(
-                bars,
-                [f"{x:,.0f}" if x >= 1000 else f"{x:.3g}" if x == x else "" for x in means],
-                fontsize="small",
+                bars, [f"{x:,.0f}" if x >= 1000 else f"{x:.3g}" if x == x else "" for x in means], fontsize="small"
             )
         elif np.isfinite(means).any() and np.nanmax(off := abs(means - np.nanmedian(means))) > 0.1 * np.nanmax(means):
             odd = int(np.nanargmax(off))
@@ -97,12 +95,7 @@ def draw_losses(ax: Axes, history: History, label: str = "", color: str | None =
         ax.plot(ends, _finite(valid), "--", marker=_marker(valid), color=color or "C1", label=name)
     if len(broken := non_finite(history.losses)):
         ax.plot(
-            broken,
-            np.full(len(broken), 0.97),
-            "|",
-            color="C3",
-            transform=ax.get_xaxis_transform(),
-            label="NaN or inf",
+            broken, np.full(len(broken), 0.97), "|", color="C3", transform=ax.get_xaxis_transform(), label="NaN or inf"
         )
     # A spike or a steep start would flatten the rest of a linear plot.
     if np.isfinite(y).any() and np.nanmin(y) > 0 and np.nanmax(ax.dataLim.ymax) > 30 * np.nanmin(y):

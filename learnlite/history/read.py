@@ -7,16 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .files import (
-    PER_BATCH,
-    RANK_FILE,
-    RUN_FILE,
-    TIMINGS,
-    HistoryError,
-    MissingHistory,
-    read_array,
-    read_json,
-)
+from .files import PER_BATCH, RANK_FILE, RUN_FILE, TIMINGS, HistoryError, MissingHistory, read_array, read_json
 from .history import History, RankHistory, named_timings
 
 Reader = Callable[[str, int], np.ndarray]

@@ -15,17 +15,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from ..core.data import DataBunch
+from ..core.callback import Callback
 from .parcel import PLAIN_TENSORS, Packer, Unpacker, state_of
 
 ATOMS = (type(None), bool, int, float, complex, str, bytes)
-UNCHANGING = (type, types.FunctionType, types.ModuleType, Dataset, DataLoader, DataBunch)
+UNCHANGING = (type, types.FunctionType, types.ModuleType, Dataset, DataLoader)
 """Sent, and never taken back."""
 
 
 def _is_plain_object(obj: Any) -> bool:
     """Whether its attributes are all that there is to it."""
-    if isinstance(obj, nn.Module | torch.optim.Optimizer):
+    if isinstance(obj, nn.Module | torch.optim.Optimizer | Callback):
         return True
     kind = type(obj)
     custom = any(
@@ -130,11 +130,7 @@ def _contents(obj: Any) -> Any:
 def _refill(obj: Any, content: Any) -> None:
     if isinstance(obj, Tensor):
         data, requires_grad = content
-        if (obj.shape, obj.dtype, obj.layout) == (
-            data.shape,
-            data.dtype,
-            torch.strided,
-        ) and 0 not in obj.stride():
+        if (obj.shape, obj.dtype, obj.layout) == (data.shape, data.dtype, torch.strided) and 0 not in obj.stride():
             obj.detach().copy_(data)
         else:
             obj.data = data.to(obj.device)
@@ -154,7 +150,8 @@ def _refill(obj: Any, content: Any) -> None:
     else:
         for name in state_of(obj).keys() - content.keys():
             del vars(obj)[name]
-        vars(obj).update({name: value for name, value in content.items() if value is not NotImplemented})
+        own_way = getattr(obj, "__setstate__", None) if isinstance(obj, Callback) else None
+        (own_way or vars(obj).update)({name: value for name, value in content.items() if value is not NotImplemented})
 
 
 def _sendable(obj: Any, content: Any, homes: dict[int, int]) -> Any:

@@ -16,6 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..core.torch_private import gradient_hooks
+
 MAPPED_FROM = 2**20
 """Smaller blocks are copied on arrival, and so stay resizable."""
 PLAIN_TENSORS = (Tensor, nn.Parameter)
@@ -53,7 +55,8 @@ class Packer(cloudpickle.Pickler):
             )
             layout: Any = data.storage_offset(), tuple(data.shape), data.stride()
             arguments = block, data.dtype, layout, obj.requires_grad and obj.is_leaf, kind is nn.Parameter
-            return _tensor, arguments, vars(obj) or None, None, None, _set_attributes
+            extras = vars(obj), gradient_hooks(obj)
+            return _tensor, arguments, extras if any(extras) else None, None, None, _set_extras
         if kind is np.memmap and (whole := _whole_map(obj)) is not None:
             layout = obj.shape, obj.dtype, obj.ctypes.data - whole.ctypes.data, obj.strides
             return _file_view, (whole.filename, whole.mode, whole.offset, whole.nbytes, layout)
@@ -67,7 +70,7 @@ class Packer(cloudpickle.Pickler):
             return marshal.loads, (marshal.dumps(obj),)
         if kind is _Block:
             return _read_block, (obj.start, obj.size, obj.on_gpu)
-        if isinstance(obj, torch.optim.Optimizer):
+        if isinstance(obj, torch.optim.Optimizer) or _is_parametrized(obj):
             return object.__new__, (kind,), state_of(obj)
         if (
             isinstance(obj, io.IOBase)
@@ -117,11 +120,15 @@ class Unpacker(pickle.Unpickler):
 
 
 def state_of(obj: Any) -> dict[str, Any]:
-    """The attributes that travel. An optimizer's own pickle omits some, and a scheduler patches its `step`."""
-    state = vars(obj) if isinstance(obj, torch.optim.Optimizer) else obj.__getstate__() or {}
-    return {
-        name: value for name, value in state.items() if name != "step" or not isinstance(obj, torch.optim.Optimizer)
-    }
+    """The attributes that travel."""
+    if isinstance(obj, torch.optim.Optimizer):  # its own pickle omits some, and a scheduler patches its `step`
+        return {name: value for name, value in vars(obj).items() if name != "step"}
+    return dict((nn.Module.__getstate__(obj) if _is_parametrized(obj) else obj.__getstate__()) or {})
+
+
+def _is_parametrized(obj: Any) -> bool:
+    """Such a module refuses pickling, as its class is made on the spot; cloudpickle can send that class."""
+    return isinstance(obj, nn.Module) and nn.utils.parametrize.is_parametrized(obj)
 
 
 def _read_block(start: int, size: int, on_gpu: bool) -> Tensor:
@@ -133,8 +140,13 @@ def _tensor(block: Tensor, dtype: torch.dtype, layout: Any, requires_grad: bool,
     return nn.Parameter(data, requires_grad) if parameter else data.requires_grad_(requires_grad)
 
 
-def _set_attributes(tensor: Tensor, attributes: dict[str, Any]) -> None:
+def _set_extras(tensor: Tensor, extras: Any) -> None:
+    attributes, hooks = extras
     vars(tensor).update(attributes)
+    wanted = tensor.requires_grad
+    for method, hook in hooks:
+        getattr(tensor.requires_grad_(), method)(hook)
+    tensor.requires_grad = wanted
 
 
 def _array(block: Tensor, shape: tuple[int, ...], dtype: np.dtype, order: Any) -> np.ndarray:

@@ -41,15 +41,7 @@ def launch(
     gpus: list[int | None] = [i if torch.cuda.is_available() else None for i in range(nprocs)]
     group.check_gpu(nprocs - 1)
     launches = [
-        Launch(
-            "launch",
-            node_rank * nprocs + i,
-            nnodes * nprocs,
-            i,
-            host,
-            int(port or 29500),
-            one_node=nnodes == 1,
-        )
+        Launch("launch", node_rank * nprocs + i, nnodes * nprocs, i, host, int(port or 29500), one_node=nnodes == 1)
         for i in range(nprocs)
     ]
     parameters = () if inspect.isbuiltin(fn) else inspect.signature(fn).parameters.values()
@@ -60,11 +52,7 @@ def launch(
 
 
 def run_on_workers(
-    work: Callable[[], T],
-    gpus: Sequence[int | None],
-    named: dict[str, Any],
-    roots: Sequence[Any],
-    fixed: Sequence[Any],
+    work: Callable[[], T], gpus: Sequence[int | None], named: dict[str, Any], roots: Sequence[Any], fixed: Sequence[Any]
 ) -> T:
     """Run `work` on one rank per entry of `gpus`, and return rank 0's result.
 

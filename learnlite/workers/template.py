@@ -44,11 +44,7 @@ def python(module: str, **options: Any) -> "subprocess.Popen[bytes]":
     program = f"import sys; sys.path[:] = {path!r}; from {__package__}.{module} import main; main()"
     environment = {**ALLOCATOR, **os.environ}
     return subprocess.Popen(
-        [sys.executable, "-c", program],
-        stdin=subprocess.PIPE,
-        env=environment,
-        start_new_session=True,
-        **options,
+        [sys.executable, "-c", program], stdin=subprocess.PIPE, env=environment, start_new_session=True, **options
     )
 
 

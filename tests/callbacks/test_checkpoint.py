@@ -188,6 +188,23 @@ def test_whatever_holds_state_resumes_exactly(make):
     assert resumed.recorder.losses == whole.recorder.losses and epochs.count == 3
 
 
+def test_the_interrupted_learner_itself_resumes_exactly():
+    whole, learn = (learner(DataLoader(items(16), 2, True, generator=torch.Generator().manual_seed(0))) for _ in "ab")
+    whole.fit(3, 0.1)
+    with pytest.raises(OSError, match="crash"):
+        learn.fit(3, 0.1, callbacks=[Checkpoint(3), failing_at(13)])
+    learn.fit(3, 0.1, resume=True)
+    close(learn.model, whole.model, 0)
+
+
+def test_a_file_saved_in_mid_schedule_loads_without_the_schedule():
+    learn = learner(callbacks=[On(epoch_end=lambda learn, _: learn.save("mid") and None)])
+    learn.fit_one_cycle(1, 0.1)
+    learn.fit(1, 0.1, callbacks=[Schedule(partial(StepLR, step_size=1))])
+    group = learner().load("mid").opt.param_groups[0]
+    assert (group["lr"], group["momentum"]) == (0.1, 0.9) and "initial_lr" not in group
+
+
 def test_a_script_of_several_fits(everywhere):
     def job(spread, path, *more, lr=0.05):
         learn = spread(
@@ -236,7 +253,9 @@ def test_save_with_or_without_a_rank_check(launched):
         learn = spread(learner(callbacks=[On(epoch_end=lambda learn, _: learn.save("wrapped") and None)]))
         learn.fit(1, 0.1)
         if torch.distributed.get_rank() == 0:
-            learn.save("alone")
+            learn.save("all")
+        learn.fit(1, 0.1)
+        time.sleep(0.3 * (torch.distributed.get_rank() == 0))
         learn.save("all")
         net().load_state_dict(torch.load("models/wrapped.pth", weights_only=True)["model"])
         return torch.equal(weights(learner().load("all").model), weights(learn.model))

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from learnlite import Callback, DataBunch, Learner, LearnerCallback, accuracy
 from learnlite.core.callback import EVENTS
+from tests.core.test_shard import Continuing, Rows
 from tests.support import On, close, items, learner, net, plain_loop, weights
 
 
@@ -78,6 +79,45 @@ def test_predictions_without_targets_leave_modes_and_streams_alone():
     outputs, targets = learn.get_preds(DataLoader(TensorDataset(x), 3, shuffle=True), activ=torch.sigmoid)
     assert targets is None and learn.model.training and torch.equal(state, torch.get_rng_state())
     close(outputs, learn.model.eval()(x).sigmoid().detach())
+
+
+def test_a_step_budget_cuts_no_validation_short():
+    budget = On(batch_end=lambda _, s: dict.fromkeys(["stop_training", "stop_epoch"], s.iteration >= 2 or not s.train))
+    learn = learner(valid=20, callbacks=[budget])
+    learn.fit(2, 0.1)
+    x, y = items(20, 1).tensors
+    close([learn.recorder.val_losses, learn.validate()], [[F.cross_entropy(learn.model(x), y).item()]] * 2)
+    assert len(learn.recorder.losses) == 3 and len(learn.get_preds()[0]) == 20
+
+
+def test_each_prediction_pass_draws_anew_and_orders_the_leaves_that_are_rows():
+    def compute_loss(model, batch):
+        return model(batch[0]).sum(), (batch[0], torch.rand(1, 2)), batch[1]
+
+    learn, loader = learner(compute_loss=compute_loss), DataLoader(items(8), 2, shuffle=True)
+    (rows, first), (_, second) = (learn.get_preds(loader)[0] for _ in range(2))
+    assert torch.equal(rows, items(8).tensors[0]) and not torch.equal(first, second)
+
+
+def test_validate_inside_a_fit_keeps_the_carried_state():
+    look = On(batch_end=lambda learn, s: learn.validate() and None if s.train else None)
+    learn = learner(Rows(), Rows(), 4, Continuing(), callbacks=[look])
+    learn.fit(1, 0.01)
+    assert learn.model.checked == 7 + 9 * 7
+    assert learn.lr_find(num_it=3) > 0
+
+
+def test_the_optimizers_own_settings_survive_wd_and_split():
+    learn, outside = learner(opt_func=torch.optim.AdamW), nn.Parameter(torch.ones(1))
+    learn.opt.add_param_group({"params": [outside], "weight_decay": 0.3})
+    learn.fit(1, 0.05, wd=0.1)
+    learn.split(learn.model[2]).fit(1)
+    assert [(g["lr"], g["weight_decay"]) for g in learn.opt.param_groups] == [(0.05, 0.01)] * 2 + [(0.05, 0.3)]
+    with pytest.raises(RuntimeError, match="between two fits"):
+        learn.fit(1, callbacks=[On(epoch_begin=lambda learn, _: setattr(learn, "opt", None))])
+    learn.opt = torch.optim.SGD(learn.model.parameters())
+    with pytest.raises(ValueError, match="assigned"):
+        learn.split(learn.model[2])
 
 
 def test_ctrl_c_waits_for_the_update():

@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
-from learnlite import Callback, RankFailure, rank_distrib
+from learnlite import Accumulate, Callback, RankFailure, rank_distrib
 from tests.support import On, close, items, learner, net, plain_loop, raising, weights
 
 BATCHES = list(DataLoader(items(23), 8))
@@ -129,6 +130,46 @@ def test_layers_frozen_and_unfrozen_mid_fit_and_between_fits(everywhere):
 
     for trained in everywhere(job):
         close(trained, plain_loop(BATCHES, epochs=2, before_step=lambda model, _, step: toggle(model, step))[0])
+
+
+def test_freezing_inside_an_accumulation_window(everywhere):
+    def job(spread, bs=2):
+        freeze = On(batch_begin=lambda learn, s: learn.bare_model[0].requires_grad_(s.iteration < 1) and None)
+        spread(learn := learner(bs=bs, callbacks=[Accumulate(2), freeze])).fit(1, 0.1)
+        return weights(learn.model)
+
+    close(everywhere(job)[0], job(lambda learn: learn, 4))
+
+
+def test_validate_in_mid_epoch_scores_rank_0s_model(launched):
+    def compare(learn, _):
+        together = learn.validate()
+        close(together, learn.world.broadcast(learn.validate(local=True)))
+        learn.compared += 1
+
+    def job(spread):
+        learn = spread(
+            learner(
+                model=net(nn.BatchNorm1d(5)), callbacks=[On(batch_end=lambda *a: a[1].train and compare(*a) or None)]
+            )
+        )
+        learn.compared = 0
+        learn.fit(1, 0.1)
+        return learn.compared
+
+    assert launched(job) == [3, 3]
+
+
+def test_static_graph_allows_reentrant_checkpoints_of_a_shared_layer(launched):
+    def twice(model, batch):
+        x = batch[0].clone().requires_grad_()
+        return F.cross_entropy(sum(checkpoint(model, sign * x, use_reentrant=True) for sign in (1, 2)), batch[1])
+
+    def job(spread, bs=4):
+        spread(learn := learner(bs=bs, valid=None, compute_loss=twice), static_graph=True).fit(1, 0.1)
+        return weights(learn.model)
+
+    close(launched(job)[0], job(lambda learn, **_: learn, 8))
 
 
 def test_two_forwards_through_batchnorm(everywhere):

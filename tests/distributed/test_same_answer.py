@@ -29,6 +29,7 @@ LOSSES = {
     "ignoring partial": partial(F.cross_entropy, ignore_index=0),
     "weighted, ignoring nll in a lambda": lambda o, t: F.nll_loss(o.log_softmax(1), t, CLASS_WEIGHTS, ignore_index=1),
     "smoothed": nn.CrossEntropyLoss(label_smoothing=0.1, ignore_index=2),
+    "scaled": lambda o, t: 0.5 * F.cross_entropy(o, t, CLASS_WEIGHTS).mean() / 2,
     "summed": nn.CrossEntropyLoss(reduction="sum"),
     "own count": masked,
     "own sum": lambda o, t: Sum((o**2).sum() / 10),

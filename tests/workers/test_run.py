@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from learnlite import Callback, RankFailure, launch, rank_distrib
+from learnlite import Callback, Learner, RankFailure, launch, rank_distrib
 from learnlite.workers import template
 from tests.support import On, close, finish, items, learner, net, plain_loop, raising, run, script, start
 
@@ -82,6 +82,31 @@ def test_two_fits_equal_one_and_all_state_comes_back_in_place():
     assert (
         collect.layer is twice.model[0] and collect.learn is twice and twice.recorder.losses == once.recorder.losses[3:]
     )
+
+
+class Picky(Callback):
+    steps = 0
+
+    def __getstate__(self):
+        return {name: value for name, value in vars(self).items() if name != "lock"}
+
+    def on_step_end(self, **_):
+        self.steps, self.lock = self.learn.twice(self.steps) + 1, threading.Lock()
+        self.learn.data.valid_dl = DataLoader(self.learn.data.train_ds, 5)
+
+
+def test_hooks_parametrizations_patches_and_custom_pickling_travel(monkeypatch):
+    def make():
+        model = net()
+        nn.utils.parametrizations.weight_norm(model[0])
+        model[2].weight.register_hook(lambda gradient: 2 * gradient)
+        return model
+
+    monkeypatch.setattr(Learner, "twice", lambda _, x: 2 * x, raising=False)
+    learn = learner(model=make(), callbacks=[picky := Picky()]).to_distributed(nprocs=2)
+    learn.fit(1, 0.1)
+    close(learn.model, plain_loop(DataLoader(items(23), 8), make())[0])
+    assert picky.steps == 7 and learn.data.valid_dl.batch_size == 5 and learn.data.valid_ds is learn.data.train_ds
 
 
 def test_each_call_sees_the_modules_folder_path_and_settings_of_its_moment(monkeypatch):

@@ -24,7 +24,7 @@ class DamagedFile(ValueError):
 
 def model_file(learn: Job, name: str | Path) -> Path:
     """Where the model called `name` is saved."""
-    path = learn.path / Path(learn.model_dir).expanduser() / Path(name).expanduser()
+    path = learn.path.absolute() / Path(learn.model_dir).expanduser() / Path(name).expanduser()
     return path if path.suffix in (".pth", ".pt") else path.with_name(f"{path.name}.pth")
 
 

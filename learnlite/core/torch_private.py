@@ -1,8 +1,10 @@
 """Every use of a private torch interface, so that a new torch release has one file to break."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +18,20 @@ RunningNorm = nn.modules.batchnorm._NormBase
 
 PRELOADED = "torch._dynamo"
 """What the first optimizer or DDP wrapper imports, which takes as long as torch itself."""
+
+DDP_OPTIONS = inspect.signature(DistributedDataParallel).parameters
+Wrapper = TypeVar("Wrapper", bound=DistributedDataParallel)
+
+
+def wrap_alone(kind: type[Wrapper], model: nn.Module, **options: Any) -> Wrapper:
+    """A DDP wrapper, built with no word to the other ranks and no write to the weights, so also in mid-step."""
+    if "init_sync" in DDP_OPTIONS:
+        return kind(model, init_sync=False, **options)
+    skipped: dict[str, Any] = dict.fromkeys(
+        ["_verify_param_shape_across_processes", "_sync_module_states"], mock.DEFAULT
+    )
+    with mock.patch.multiple("torch.nn.parallel.distributed", **skipped):  # torch 2.6 has no such option
+        return kind(model, **options)
 
 
 def arm_reducer(wrapper: DistributedDataParallel) -> None:

@@ -4,7 +4,6 @@ The reducer is armed just before backward, not by the wrapper's forward. So any 
 loss, any number of forward passes may come first, and no forward pass waits for another rank.
 """
 
-import inspect
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -22,7 +21,6 @@ from .sameness import named_weights
 from .world import GroupWorld
 from .wrappers import Forwarding
 
-DDP_OPTIONS = inspect.signature(nn.parallel.DistributedDataParallel).parameters
 BUFFER_OPTIONS = ("broadcast_buffers", "forward_sync_buffers")
 NEEDLESS_OPTIONS = ("find_unused_parameters", "static_graph", "device_ids", "output_device", "init_sync")
 
@@ -46,7 +44,6 @@ class DistributedReplica(Replica):
         self.shares_buffers = all(options.get(name) is not False for name in BUFFER_OPTIONS)
         self.options: dict[str, Any] = {"gradient_as_bucket_view": True, "process_group": world.device_group}
         self.options.update({k: v for k, v in options.items() if k not in BUFFER_OPTIONS + NEEDLESS_OPTIONS})
-        self.options["init_sync" if "init_sync" in DDP_OPTIONS else "broadcast_buffers"] = False
         # What torch's error suggests where a parameter gets several gradients in one backward pass.
         self.may_overlap = not options.get("static_graph")
         self.wrappers: dict[tuple[bool, ...], DistributedDataParallel] = {}
@@ -63,6 +60,9 @@ class DistributedReplica(Replica):
         self.outside = self.weights[len(own) :]
         tables = (m for m in self.model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
         self.sparse = {table.weight for table in tables if table.sparse}
+        # In torch 2.6, the reducer's own exchange over gloo takes no complex numbers.
+        wanted = isinstance(self.world.transport, SameHost) or any(p.is_complex() for p in own)
+        self.uses_transport = wanted and self.world.device.type == "cpu" and not self.sparse
         modules = self.model.modules() if self.shares_buffers and self.world.size > 1 else ()
         self.buffer_owners = [
             m for m in modules if not isinstance(m, private.RunningNorm) and private.persistent_buffers(m)
@@ -139,7 +139,7 @@ class DistributedReplica(Replica):
                 raise ValueError("Every parameter of the model is frozen. Unfreeze some, e.g. with learn.unfreeze().")
             if len(self.wrappers) >= len(self.learn.opts):
                 private.release_reducer(self.wrappers.pop(next(iter(self.wrappers))))
-            wrapper = DistributedDataParallel(self.model, **self.options)
+            wrapper = private.wrap_alone(DistributedDataParallel, self.model, **self.options)
             for hook, state in private.comm_hooks(self.wrapper) if self.wrapper else ():
                 wrapper.register_comm_hook(state, hook)
         self.learn.model = self.wrapper = self.wrappers[trainable] = wrapper
@@ -154,9 +154,8 @@ class DistributedReplica(Replica):
         assert self.wrapper is not None
         self.world.waiting_for = "the gradients"
         # Registered late, so that a callback may bring a hook of its own.
-        suited = isinstance(self.world.transport, SameHost) and self.world.device.type == "cpu" and not self.sparse
-        if suited and not private.comm_hooks(self.wrapper):
-            self.wrapper.register_comm_hook(self, average_in_shared_memory)
+        if self.uses_transport and not private.comm_hooks(self.wrapper):
+            self.wrapper.register_comm_hook(self, average_through_transport)
         private.arm_reducer(self.wrapper)
 
     def _zeros(self, p: Tensor) -> Tensor:
@@ -177,8 +176,8 @@ class DistributedReplica(Replica):
                 raise RuntimeError("On no rank does the loss depend on a trainable parameter. Is it detached?")
 
 
-def average_in_shared_memory(replica: DistributedReplica, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """The communication hook of CPU ranks on one host."""
+def average_through_transport(replica: DistributedReplica, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """The communication hook that lets CPU ranks on one host use shared memory."""
     flat = bucket.buffer()
     try:
         if replica.hook_error is None:

@@ -161,9 +161,10 @@ def once(name: str, moment: object, fn: Callable[[], object], timeout: float) ->
             store.set(key, outcome)
         return
     deadline = time.monotonic() + timeout
-    while not store.check([key]):
-        if time.monotonic() > deadline:
-            raise RankFailure(f"Rank {dist.get_rank()} timed out after {timeout:g} s waiting for rank 0 to {name}.")
-        time.sleep(0.002)
-    if (outcome := store.get(key).decode()) != "done":
-        raise RankFailure(f"Rank 0 failed to {name}: {outcome}")
+    with suppress(dist.DistNetworkError):  # rank 0 has ended, and its store with it; its exit status says how
+        while not store.check([key]):
+            if time.monotonic() > deadline:
+                raise RankFailure(f"Rank {dist.get_rank()} timed out after {timeout:g} s waiting for rank 0 to {name}.")
+            time.sleep(0.002)
+        if (outcome := store.get(key).decode()) != "done":
+            raise RankFailure(f"Rank 0 failed to {name}: {outcome}")

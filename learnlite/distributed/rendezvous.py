@@ -28,6 +28,7 @@ def meet(launch: Launch) -> dist.Store:
     try:
         if hosting and address == LOOPBACK:  # left to itself, the store listens on every interface
             options["master_listen_fd"] = socket.create_server((LOOPBACK, port)).detach()
+            options["use_libuv"] = False  # in torch 2.6, the default server takes no socket
         store = dist.TCPStore(address, port, None, hosting, MEETING_TIMEOUT, wait_for_workers=False, **options)
     except (OSError, dist.DistError) as error:
         raise RuntimeError(

@@ -15,9 +15,9 @@ from torch import nn
 from ..core.callback import LearnerCallback, suggest
 from ..core.job import Job, swapped
 from ..core.shard import Shard
-from ..core.torch_private import BatchNorm
+from ..core.torch_private import DDP_OPTIONS, BatchNorm
 from . import group
-from .ddp import DDP_OPTIONS, DistributedReplica
+from .ddp import DistributedReplica
 from .launchers import detect
 from .rendezvous import meet
 from .sameness import check_drift, start_equal

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from learnlite import launch
 from learnlite.core import torch_private as private
-from tests.support import close, items, net
+from tests.support import close, items, net, weights
 
 
 def test_the_reducer_exchanges_only_while_armed_and_attached():
@@ -30,6 +30,13 @@ def test_the_reducer_exchanges_only_while_armed_and_attached():
         return seen, private.comm_hooks(wrapper) == [(hook, "state")], private.default_store().get("key 0")
 
     assert launch(job, 2) == [([rank, 0.5, rank], True, b"value") for rank in range(2)]
+
+
+def test_one_rank_can_wrap_alone():
+    def job(rank):
+        return weights(private.wrap_alone(DistributedDataParallel, net(seed=1))) if rank else None
+
+    close(launch(job, 2)[1], net(seed=1), 0)
 
 
 @pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])

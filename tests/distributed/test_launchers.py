@@ -89,6 +89,20 @@ def test_open_mpi_finds_rank_0_through_mpi4py():
     check("out")
 
 
+def test_a_rank_may_reach_the_last_save_after_rank_0_has_ended():
+    late = """
+import os, psutil
+from learnlite import *
+from tests.support import learner
+learn, first = learner().to_distributed(), psutil.Process(broadcast(os.getpid()))
+learn.fit(1, 0.1)
+if rank_distrib():
+    first.wait(60)
+learner().load(learn.save("last"))
+"""
+    mpirun(script(late))
+
+
 def test_mpich():
     require_programs("mpiexec.mpich")
     run("mpiexec.mpich", "-hosts", "127.0.0.1", "-iface", "lo", "-n", "2", sys.executable, job(), "out")

@@ -54,7 +54,7 @@ def test_many_buckets_through_the_hook_or_gloo_when_memory_is_short(short):
 
     for trained, hooks in launch(job, 3):
         close(trained, plain_loop(DataLoader(items(23), 12), wide(), lr=0.01)[0])
-        assert hooks == ["average_in_shared_memory"] * (not short)
+        assert hooks == ["average_through_transport"] * (not short)
 
 
 def test_a_thread_count_of_the_users_is_kept():

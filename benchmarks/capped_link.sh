@@ -17,5 +17,6 @@ done
 for node in 0 1; do
   OMP_NUM_THREADS=1 ip netns exec bench$node "$python" -m torch.distributed.run --nnodes 2 --node-rank $node \
     --master-addr 10.78.0.1 "$(dirname "$0")/steps.py" --no-peers "$@" &
+  nodes+=($!)
 done
-wait
+for node in "${nodes[@]}"; do wait "$node"; done

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from contextlib import chdir
+from functools import partial
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -47,7 +48,7 @@ def operations(spread):
     report("validate, 10k and 100k items", *(learn.validate for learn in sizes))
     report("get_preds, 10k and 100k items", *(learn.get_preds for learn in sizes))
     report("lr_find, 10k and 100k items", *(learn.lr_find for learn in sizes))
-    report("one-step fit", lambda learn=make(128, spread=spread): learn.fit(1))  # noqa: B008
+    report("one-step fit", partial(make(128, spread=spread).fit, 1))
     models = [make(128, width, spread) for width in (1_570, 15_700)]
     for learn in models:
         learn.model_dir = f"models-{len(learn.model[0].bias)}"
@@ -57,8 +58,8 @@ def operations(spread):
         learn.fits_done = 0
         learn.fit(1, resume=True)
 
-    report("save, 5 and 50 MB with AdamW state", *(lambda learn=learn: learn.save("model") for learn in models))
-    report("resume, 5 and 50 MB with AdamW state", *(lambda learn=learn: resume(learn) for learn in models))
+    report("save, 5 and 50 MB with AdamW state", *(partial(learn.save, "model") for learn in models))
+    report("resume, 5 and 50 MB with AdamW state", *(partial(resume, learn) for learn in models))
 
 
 @torch.no_grad()
@@ -82,6 +83,10 @@ def write_history(batches, epochs):
     return folder
 
 
+def save_plot(folder):
+    plot_metrics(folder).savefig("plot.png")
+
+
 def python(*arguments):
     return lambda: subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL)
 
@@ -101,11 +106,11 @@ def on_two_ranks(learn):
 
 def main():
     print("Seconds. Plain PyTorch, one process:")
-    report("predict, 10k and 100k items", *(lambda x=make(n): plain_predictions(x) for n in (10_000, 100_000)))  # noqa: B008
+    report("predict, 10k and 100k items", *(partial(plain_predictions, make(n)) for n in (10_000, 100_000)))
     models = [make(128, width) for width in (1_570, 15_700)]
     for learn in models:
         learn.fit(1)
-    report("torch.save, 5 and 50 MB with AdamW state", *(lambda learn=learn: plain_save(learn) for learn in models))
+    report("torch.save, 5 and 50 MB with AdamW state", *(partial(plain_save, learn) for learn in models))
     print("One process:")
     operations(lambda learn: learn)
     print("Script, nprocs=2:")
@@ -114,9 +119,7 @@ def main():
     print(f"  {'first one-step fit, straight after the call':46} {time.perf_counter() - began:8.3f}")
     operations(on_two_ranks)
     large = [make(128, width, on_two_ranks) for width in (15_700, 157_000)]
-    report(
-        "send and return 50 and 500 MB (no epoch)", *(lambda learn=learn: learn.fit(0) for learn in large), repeats=3
-    )
+    report("send and return 50 and 500 MB (no epoch)", *(partial(learn.fit, 0) for learn in large), repeats=3)
     print("Notebook, nprocs=2:")
     in_notebook()
     print("torchrun, 2 ranks:", flush=True)
@@ -124,10 +127,8 @@ def main():
     subprocess.run([sys.executable, *torchrun, __file__], check=True, env={**os.environ, "OMP_NUM_THREADS": "1"})
     print("History of 2 ranks, 1M and 10M batches:")
     folders = write_history(10**6, 100), write_history(10**7, 1000)
-    report("read_metrics", *(lambda folder=folder: read_metrics(folder) for folder in folders))
-    report(
-        "plot_metrics, saved", *(lambda folder=folder: plot_metrics(folder).savefig("plot.png") for folder in folders)
-    )
+    report("read_metrics", *(partial(read_metrics, folder) for folder in folders))
+    report("plot_metrics, saved", *(partial(save_plot, folder) for folder in folders))
     report("learnlite show (2 batches first)", *(python("-m", "learnlite", "show", x) for x in ("tmp", *folders)))
     imports = "from learnlite import read_metrics", "from learnlite import Learner", "import torch"
     report("import read_metrics, Learner, torch alone", *(python("-c", line) for line in imports))

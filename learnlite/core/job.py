@@ -255,26 +255,17 @@ class Job:
         outer = self.events if nested else None
         with ExitStack() as stack:
             hold = stack.enter_context
-            hold(swapped(self, state=State(epochs or 0), interrupt=Interrupt(), read_loss=LossReader(), shards={}))
-            hold(swapped(self, events=None, exits=stack, batch_form=None, data_wait=0.0))
+
+            def lend(**attributes: Any) -> None:
+                hold(swapped(self, **attributes))
+
+            lend(state=State(epochs or 0), interrupt=Interrupt(), read_loss=LossReader(), shards={})
+            lend(events=None, exits=stack, batch_form=None, data_wait=0.0)
             if local or not nested:
-                hold(
-                    swapped(self, model=bare, replica=Replica(bare), world=World(self.device) if nested else self.world)
-                )
+                lend(model=bare, replica=Replica(bare), world=World(self.device) if nested else self.world)
             if fitting:
-                hold(
-                    swapped(
-                        self,
-                        first_epoch=self.epochs_seen,
-                        resume_at=0,
-                        already_finished=False,
-                        accumulate=1,
-                        given_target=None,
-                    )
-                )
-                hold(
-                    swapped(self, gradients=[], current_step=None, score=None, scores=None, validated=False, rate=None)
-                )
+                lend(first_epoch=self.epochs_seen, resume_at=0, already_finished=False, accumulate=1, given_target=None)
+                lend(gradients=[], current_step=None, score=None, scores=None, validated=False, rate=None)
             else:
                 stack.callback(_set_modes, [(module, module.training) for module in self.model.modules()])
             if nested:  # the fit goes on afterwards, from the hidden state that it had

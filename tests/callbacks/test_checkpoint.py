@@ -29,6 +29,7 @@ from learnlite import (
     read_history,
 )
 from tests.core.test_shard import Continuing, Numbers, Rows, Stream
+from tests.stored_jobs import scheduled_job
 from tests.support import ROOT, On, Seen, close, items, learner, net, raising, script, torchrun, weights
 
 
@@ -295,3 +296,21 @@ def test_a_checkpoint_of_format_1_still_resumes():
     whole.fit(3, 0.1)
     close(resumed.model, whole.model)
     assert len(seen.steps) == 1
+
+
+def test_a_checkpoint_of_format_1_resumes_its_schedule_random_draws_and_kept_gradients():
+    shutil.copytree(ROOT / "tests/data/format-1/scheduled", "old")
+    resumed, whole = scheduled_job("old", seen := Seen()), scheduled_job("new")
+    close(resumed.model, whole.model)
+    close(resumed.recorder.losses, whole.recorder.losses)
+    close(resumed.recorder.metrics, whole.recorder.metrics)
+    close(read_history("old/tmp").ranks[1].losses, read_history("new/tmp").ranks[1].losses)
+    assert resumed.recorder.lrs == whole.recorder.lrs and len(seen.steps) == 11
+
+
+def test_a_model_of_format_1_from_mid_schedule_loads_with_the_optimizers_own_settings():
+    (path,) = (ROOT / "tests/data/format-1/scheduled").rglob("*.pth")
+    learn = learner(model=net(nn.BatchNorm1d(5), nn.Dropout()), opt_func=torch.optim.AdamW).load(path)
+    assert learn.opt.param_groups[0]["lr"] == 0.05 and len(learn.opt.state) == 6
+    learn.fit(1)
+    assert learn.opt.param_groups[0]["weight_decay"] == 0.01

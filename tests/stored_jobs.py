@@ -1,0 +1,26 @@
+"""The jobs whose files lie in `tests/data`. Each released format's samples were written by its own release."""
+
+from functools import partial
+
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import StepLR
+from torch.utils.data import DataLoader
+
+from learnlite import Checkpoint, EarlyStopping, Schedule, accuracy
+from tests.support import On, items, learner, net
+
+
+def scheduled_job(path, *more, ranks=2):
+    """It holds every kind of state that a checkpoint has: schedules, decay, random draws and kept gradients."""
+    loader = DataLoader(items(40), 3, shuffle=True, generator=torch.Generator().manual_seed(0))
+    callbacks = [
+        Checkpoint(2, keep=1),
+        EarlyStopping(patience=9),
+        Schedule(partial(StepLR, step_size=4, gamma=0.5), per="step"),
+        On(step_end=lambda _, state: {"skip_zero": state.iteration % 2 == 1}),
+    ]
+    model = net(nn.BatchNorm1d(5), nn.Dropout(0.2))
+    learn = learner(loader, model=model, opt_func=torch.optim.AdamW, metrics=[accuracy], path=path)
+    learn.to_distributed(nprocs=ranks).fit(3, 0.05, wd=0.2, callbacks=[*callbacks, *more], resume=True)
+    return learn

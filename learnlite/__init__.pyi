@@ -1,24 +1,14 @@
-from .callbacks.checkpoint import Checkpoint as Checkpoint
+from .base.world import World as World
 from .callbacks.gradients import Accumulate as Accumulate, ClipGrad as ClipGrad
 from .callbacks.progress import ShowGraph as ShowGraph, TensorBoard as TensorBoard
 from .callbacks.recorder import Recorder as Recorder
 from .callbacks.schedules import Schedule as Schedule
-from .callbacks.trackers import EarlyStopping as EarlyStopping, SaveBest as SaveBest, StopOnNaN as StopOnNaN
-from .core.callback import Callback as Callback, Changes as Changes, LearnerCallback as LearnerCallback
-from .core.data import DataBunch as DataBunch, own_share as own_share
-from .core.losses import Mean as Mean, Sum as Sum
-from .core.metrics import (
-    WholeSet as WholeSet,
-    accuracy as accuracy,
-    error_rate as error_rate,
-    mae as mae,
-    perplexity as perplexity,
-    rmse as rmse,
-    top_k_accuracy as top_k_accuracy,
-)
-from .core.steps import Alternating as Alternating, ClosureStep as ClosureStep, Step as Step, Turn as Turn
-from .core.world import World as World
-from .distributed.group import (
+from .callbacks.trackers import EarlyStopping as EarlyStopping, StopOnNaN as StopOnNaN
+from .checkpoint.best import SaveBest as SaveBest
+from .checkpoint.callback import Checkpoint as Checkpoint
+from .data.bunch import DataBunch as DataBunch, own_share as own_share
+from .distributed.comm.transport import RankFailure as RankFailure
+from .distributed.launch.group import (
     broadcast as broadcast,
     num_distrib as num_distrib,
     rank0_first as rank0_first,
@@ -29,12 +19,23 @@ from .distributed.group import (
 from .distributed.parallel import ParallelTrainer as ParallelTrainer
 from .distributed.recorder import DistributedRecorder as DistributedRecorder
 from .distributed.trainer import DistributedTrainer as DistributedTrainer
-from .distributed.transport import RankFailure as RankFailure
 from .history.files import HistoryError as HistoryError
 from .history.history import History as History
 from .history.plots import plot_metrics as plot_metrics, plot_ranks as plot_ranks
 from .history.read import read_history as read_history, read_metrics as read_metrics
 from .learner import Learner as Learner
+from .loop.callback import Callback as Callback, Changes as Changes, LearnerCallback as LearnerCallback
+from .loop.steps import Alternating as Alternating, ClosureStep as ClosureStep, Step as Step, Turn as Turn
+from .scores.losses import Mean as Mean, Sum as Sum
+from .scores.metrics import (
+    WholeSet as WholeSet,
+    accuracy as accuracy,
+    error_rate as error_rate,
+    mae as mae,
+    perplexity as perplexity,
+    rmse as rmse,
+    top_k_accuracy as top_k_accuracy,
+)
 from .workers.run import launch as launch
 
 __version__: str

@@ -9,23 +9,23 @@ from typing import Any, Self, TypeVar
 import torch
 from fastcore.basics import listify
 
-from .callbacks import saving
-from .callbacks.checkpoint import Checkpoint
 from .callbacks.finder import LRFinder
 from .callbacks.progress import Progress
 from .callbacks.recorder import Recorder
 from .callbacks.schedules import OneCycle, Schedule
-from .core.callback import Callback, check_callback
-from .core.data import Loader, check_loader
-from .core.job import swapped
-from .core.loop import Loop
-from .core.optim import LearningRate
-from .core.plan import generators, sampler_chain
-from .distributed import group
+from .checkpoint import files as saving
+from .checkpoint.callback import Checkpoint
+from .data.bunch import Loader, check_loader
+from .data.plan import generators, sampler_chain
+from .distributed.comm.world import DEFAULT_TIMEOUT
+from .distributed.launch import group
 from .distributed.parallel import ParallelTrainer
 from .distributed.recorder import DistributedRecorder
 from .distributed.trainer import DistributedTrainer, GpuIds, Trainer
-from .distributed.world import DEFAULT_TIMEOUT
+from .loop.callback import Callback, check_callback
+from .loop.job import swapped
+from .loop.optimizers import LearningRate
+from .loop.run import Loop
 from .workers.run import run_on_workers
 from .workers.template import warm_up
 

@@ -12,7 +12,7 @@ import learnlite
 from tests.support import ROOT, run, script
 
 PACKAGE = ROOT / "learnlite"
-LAYERS = ["history", "core", "callbacks", "distributed", "workers", "learner", "__main__", "__init__"]
+LAYERS = "history base data scores loop callbacks checkpoint distributed workers learner __main__ __init__".split()  # noqa: SIM905
 SOURCES = {path.relative_to(PACKAGE): ast.parse(path.read_text("utf-8")) for path in PACKAGE.rglob("*.py")}
 
 
@@ -25,7 +25,7 @@ def test_imports_point_one_way():
             if isinstance(node, ast.Import | ast.ImportFrom):
                 names = [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
                 assert layer > 0 or not any(name.startswith("torch") for name in names), path
-                assert layer > 2 or "torch.distributed" not in names, path
+                assert layer >= LAYERS.index("distributed") or "torch.distributed" not in names, path
 
 
 def test_private_names_of_other_libraries_are_used_in_one_module():

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ..core.batches import cpu_copy
-from ..core.callback import Callback, Changes
-from ..core.job import swapped
-from ..core.plan import generators
+from ..data.batches import cpu_copy
+from ..data.plan import generators
 from ..history.curves import smoothed
+from ..loop.callback import Callback, Changes
+from ..loop.job import swapped
 
 
 class LRFinder(Callback):

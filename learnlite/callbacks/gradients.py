@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 from torch.nn.utils import clip_grad_norm_
 
-from ..core.callback import Callback
-from ..core.optim import parameters_of
+from ..loop.callback import Callback
+from ..loop.optimizers import parameters_of
 
 
 class Accumulate(Callback):

@@ -4,8 +4,8 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from ..core.callback import Callback
 from ..history.table import cells
+from ..loop.callback import Callback
 from .screen import show
 
 REFRESH_SECONDS = 0.2

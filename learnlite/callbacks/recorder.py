@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..core.callback import LearnerCallback
-from ..core.loop import Loop
-from ..core.metrics import metric_name
-from ..core.world import Number
+from ..base.world import Number
 from ..history.files import PER_BATCH, PER_EPOCH, TIMINGS
 from ..history.history import History, mean_loss, named_timings
 from ..history.names import score_names
+from ..loop.callback import LearnerCallback
+from ..loop.run import Loop
+from ..scores.metrics import metric_name
 
 MERGED = ("merged_losses", "merged_metrics")
 MAX_PENDING = 10_000

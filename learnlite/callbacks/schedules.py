@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from ..core.callback import Callback
-from ..core.optim import UNSCHEDULED, end_schedule
+from ..loop.callback import Callback
+from ..loop.optimizers import UNSCHEDULED, end_schedule
 from .trackers import Monitor
 
 SCHEDULED = ("lr", "momentum", "betas")

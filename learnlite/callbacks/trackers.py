@@ -3,9 +3,8 @@
 import math
 from typing import Any, Literal
 
-from ..core.callback import Callback, Changes, suggest
 from ..history.names import higher_is_better
-from .saving import model_file, prepare_folder, read_everywhere, restore
+from ..loop.callback import Callback, Changes, suggest
 
 Mode = Literal["auto", "min", "max"]
 
@@ -41,7 +40,9 @@ class Monitor:
         return better
 
 
-class _Tracker(Callback):
+class Tracker(Callback):
+    """A callback that follows one score, and remembers its best value."""
+
     _in_lr_find = False
 
     def __init__(self, monitor: Monitor) -> None:
@@ -63,7 +64,7 @@ class _Tracker(Callback):
         self.monitor.best, self.waited = state["best"], state["waited"]
 
 
-class EarlyStopping(_Tracker):
+class EarlyStopping(Tracker):
     """Stop once `monitor` has failed to improve by `min_delta` for more than `patience` epochs in a row."""
 
     def __init__(
@@ -76,31 +77,6 @@ class EarlyStopping(_Tracker):
         if (value := self.monitor.read(self.learn)) is not None:
             self.waited = 0 if self.monitor.improves(value) else self.waited + 1
         return {"stop_training": self.waited > self.patience}
-
-
-class SaveBest(_Tracker):
-    """Save under `name` whenever `monitor` is the fit's best so far. `load_at_end` ends the fit on those weights."""
-
-    def __init__(
-        self, monitor: str = "valid_loss", mode: Mode = "auto", name: str = "best", load_at_end: bool = False
-    ) -> None:
-        super().__init__(Monitor(monitor, mode))
-        self.name, self.load_at_end = name, load_at_end
-
-    def on_train_begin(self, **_: object) -> None:
-        super().on_train_begin()
-        if self.learn.world.rank == 0:
-            prepare_folder(model_file(self.learn, self.name).parent)
-
-    def on_epoch_end(self, **_: object) -> None:
-        value = self.monitor.read(self.learn)
-        if value is not None and self.monitor.improves(value):
-            self.learn.save(self.name)
-
-    def on_train_end(self, exception: BaseException | None, **_: object) -> None:
-        if self.load_at_end and exception is None and self.best is not None:
-            world, path = self.learn.world, model_file(self.learn, self.name)
-            restore(self.learn, read_everywhere(world, path), path)
 
 
 class StopOnNaN(Callback):

@@ -13,12 +13,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..core import torch_private as private
-from ..core.job import Job, swapped
-from ..core.replica import Replica, Role, add_gradients
-from .same_host import SameHost
+from ..base import torch_private as private
+from ..loop.job import Job, swapped
+from ..loop.strategy import Replica, Role, add_gradients
+from .comm.same_host import SameHost
+from .comm.world import GroupWorld
 from .sameness import named_weights
-from .world import GroupWorld
 from .wrappers import Forwarding
 
 BUFFER_OPTIONS = ("broadcast_buffers", "forward_sync_buffers")

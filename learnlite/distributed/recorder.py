@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from ..core.callback import LearnerCallback
 from ..history.files import FORMAT_VERSION, RUN_FILE, write_json
 from ..history.write import RankWriter, claimed, current_run
+from ..loop.callback import LearnerCallback
 
 
 class DistributedRecorder(LearnerCallback):

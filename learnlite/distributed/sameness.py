@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..core.batches import cpu_copy, leaves
-from ..core.job import Job
-from ..core.optim import parameters_of, prepare_optimizer
-from ..core.torch_private import persistent_buffers
-from .messages import as_bytes
-from .world import GroupWorld
+from ..base.torch_private import persistent_buffers
+from ..data.batches import cpu_copy, leaves
+from ..loop.job import Job
+from ..loop.optimizers import parameters_of, prepare_optimizer
+from .comm.messages import as_bytes
+from .comm.world import GroupWorld
 
 
 def named_weights(learn: Job) -> dict[str, Tensor]:

@@ -12,17 +12,17 @@ import torch.distributed as dist
 from fastcore.basics import listify
 from torch import nn
 
-from ..core.callback import LearnerCallback, suggest
-from ..core.job import Job, swapped
-from ..core.shard import Shard
-from ..core.torch_private import DDP_OPTIONS, BatchNorm
-from . import group
+from ..base.torch_private import DDP_OPTIONS, BatchNorm
+from ..data.shard import Shard
+from ..loop.callback import LearnerCallback, suggest
+from ..loop.job import Job, swapped
+from .comm.world import DEFAULT_TIMEOUT, joined
 from .ddp import DistributedReplica
-from .launchers import detect
-from .rendezvous import meet
+from .launch import group
+from .launch.launchers import detect
+from .launch.rendezvous import meet
+from .launch.threads import shared_cores
 from .sameness import check_drift, start_equal
-from .threads import shared_cores
-from .world import DEFAULT_TIMEOUT, joined
 
 GpuIds = int | Sequence[int] | None
 

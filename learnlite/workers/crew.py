@@ -14,8 +14,8 @@ from multiprocessing.connection import Listener, wait
 from typing import IO, Any
 
 from ..callbacks.screen import show
-from ..distributed.same_host import anonymous_file
-from ..distributed.transport import RankFailure
+from ..distributed.comm.same_host import anonymous_file
+from ..distributed.comm.transport import RankFailure
 from . import template
 from .failure import Failure
 from .rank import Order, Ticket

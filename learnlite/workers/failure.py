@@ -9,7 +9,7 @@ from typing import Any
 
 import cloudpickle
 
-from ..distributed.transport import RankFailure
+from ..distributed.comm.transport import RankFailure
 
 
 class RemoteTraceback(Exception):

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from ..core.callback import Callback
+from ..loop.callback import Callback
 from .parcel import PLAIN_TENSORS, Packer, Unpacker, state_of
 
 ATOMS = (type(None), bool, int, float, complex, str, bytes)

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..core.torch_private import gradient_hooks
+from ..base.torch_private import gradient_hooks
 
 MAPPED_FROM = 2**20
 """Smaller blocks are copied on arrival, and so stay resizable."""

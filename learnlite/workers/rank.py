@@ -23,9 +23,9 @@ import torch
 import torch.distributed as dist
 
 from ..callbacks import screen
-from ..distributed import group
-from ..distributed.launchers import Launch, loopback_interface
-from ..distributed.rendezvous import meet
+from ..distributed.launch import group
+from ..distributed.launch.launchers import Launch, loopback_interface
+from ..distributed.launch.rendezvous import meet
 from .failure import Failure
 from .homing import send_home
 from .parcel import Unpacker

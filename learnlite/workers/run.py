@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..core.signals import handling
-from ..distributed import group
-from ..distributed.launchers import LOOPBACK, Launch
+from ..base.signals import handling
+from ..distributed.launch import group
+from ..distributed.launch.launchers import LOOPBACK, Launch
 from .crew import Crew
 from .culprit import find_culprit
 from .homing import find_homes, receive

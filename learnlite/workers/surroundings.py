@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from ..core.randomness import get_streams, set_streams
-from ..distributed import threads
+from ..base.randomness import get_streams, set_streams
+from ..distributed.launch import threads
 
 CUDNN_SWITCHES = ("benchmark", "deterministic", "enabled", "allow_tf32")
 

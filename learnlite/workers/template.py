@@ -148,7 +148,7 @@ def main() -> None:
     requests = sys.stdin.buffer
     answers = open(pickle.load(requests), "wb", buffering=0)  # noqa: SIM115
     gc.disable()
-    from ..core.torch_private import PRELOADED
+    from ..base.torch_private import PRELOADED
     from . import rank
 
     for module in PRELOADED, "learnlite.learner":

@@ -22,7 +22,7 @@ from learnlite import (
     read_history,
     setup_distrib,
 )
-from learnlite.distributed.launchers import detect, first_host
+from learnlite.distributed.launch.launchers import detect, first_host
 from tests.support import (
     close,
     finish,

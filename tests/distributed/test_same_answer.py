@@ -11,8 +11,9 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler, TensorDataset, WeightedRandomSampler
 
 from learnlite import Accumulate, Mean, Sum, WholeSet, accuracy, launch, perplexity, rank_distrib, read_metrics
-from learnlite.core import gradients, losses
-from learnlite.distributed.world import GroupWorld
+from learnlite.distributed.comm.world import GroupWorld
+from learnlite.loop import gradients
+from learnlite.scores import losses
 from tests.support import On, Seen, close, items, learner, net, plain_loop, weights
 
 CLASS_WEIGHTS = torch.tensor([0.2, 1.0, 3.0]).double()

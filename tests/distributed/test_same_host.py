@@ -7,9 +7,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from learnlite import launch
-from learnlite.distributed.same_host import SLOT_BYTES
-from learnlite.distributed.threads import is_default
-from learnlite.distributed.world import joined
+from learnlite.distributed.comm.same_host import SLOT_BYTES
+from learnlite.distributed.comm.world import joined
+from learnlite.distributed.launch.threads import is_default
 from tests.support import On, close, items, learner, plain_loop, weights
 
 

@@ -1,0 +1,1 @@
+"""What everything else stands on: the world, the device, random state, signals and torch's private interfaces."""

@@ -1,0 +1,1 @@
+"""Saved models and checkpoints: when they are written, and their format."""

@@ -1,1 +1,0 @@
-"""The loop and all that it needs in a world of one."""

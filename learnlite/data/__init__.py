@@ -1,0 +1,1 @@
+"""The loaders, their batches, and each rank's share of them."""

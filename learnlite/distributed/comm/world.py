@@ -1,0 +1,180 @@
+"""The world of a process group."""
+
+import os
+import pickle
+import socket
+import traceback
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ...base.torch_private import default_store
+from ...base.world import Number, World
+from . import same_host
+from .messages import as_bytes, dumps
+from .transport import INLINE_BYTES, RankFailure, Transport, new_gloo_group, pack, unpack
+
+T = TypeVar("T")
+DEFAULT_TIMEOUT = 1800.0
+
+
+class GroupWorld(World):
+    """Host data goes over a transport of this world's own, and GPU data over the default group."""
+
+    made = 0  # so far in this process, and so the same on all ranks
+
+    def __init__(self, device: torch.device, timeout: float) -> None:
+        super().__init__(device)
+        GroupWorld.made += 1
+        self.rank, self.size, self.timeout = dist.get_rank(), dist.get_world_size(), timeout
+        # A group of its own can be broken after an error, and the next fit still has the default one.
+        self.host_group: Any = new_gloo_group(timeout)
+        self.device_group = (
+            dist.group.WORLD if device.type != "cpu" and dist.get_backend() != "gloo" else self.host_group
+        )
+        self.transport = Transport(self.host_group)
+        self.waiting_for = "the start of work"
+        self.failure: BaseException | None = None
+
+    @property
+    def waited(self) -> float:  # type: ignore[override]
+        return self.transport.waited
+
+    def find_neighbours(self, shared_memory: bool) -> None:
+        """Learn which ranks share this host, and use shared memory if all do."""
+        network = os.stat(path).st_ino if os.path.exists(path := "/proc/self/ns/net") else 0
+        hosts = self.gather((socket.gethostname(), network), "the start of work")
+        self.neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[self.rank]]
+        self.local_rank = self.neighbours.index(self.rank)
+        if not self.any(not shared_memory) and 1 < len(self.neighbours) == self.size:
+            self.transport = same_host.connect(self, self.transport, self.timeout)
+
+    def sum(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return _Sum.apply(value, self, self.standing_in)
+        parts = self.gather(value * 0 if self.standing_in else value, "world.sum")
+        return sum(parts[1:], parts[0])
+
+    def gather(self, value: T, what: str = "world.gather") -> list[T]:
+        return [pickle.loads(payload) for payload in self._exchange(dumps(value), what)]
+
+    def broadcast(self, value: T, source: int = 0, what: str = "world.broadcast") -> T:
+        payloads = self._exchange(dumps(value) if self.rank == source else b"", what)
+        return value if self.rank == source else pickle.loads(payloads[source])
+
+    def union(self, bits: int, what: str) -> int:
+        for payload in self._exchange(bits.to_bytes((bits.bit_length() + 7) // 8), what):
+            bits |= int.from_bytes(payload)
+        return bits
+
+    def tally(self, amounts: Sequence[Number], what: str) -> Sequence[Number]:
+        on_host: Any = amounts[:1] if self.keeps_numbers_on_device else amounts
+        ranks = [array("d", payload) for payload in self._exchange(array("d", on_host).tobytes(), what)]
+        totals: list[Number] = [sum(column) for column in zip(*ranks)]
+        if len(totals) < len(amounts):
+            rest = [
+                x if isinstance(x, Tensor) else torch.full((), x, dtype=torch.float64, device=self.device)
+                for x in amounts[1:]
+            ]
+            totals += self.add(torch.stack(rest)).unbind()
+        return totals
+
+    @property
+    def keeps_numbers_on_device(self) -> bool:
+        """Whether losses and counts are summed where they are, because reading them would stall the host."""
+        return self.device.type == "cuda"
+
+    def add(self, flat: Tensor, scale: float = 1.0) -> Tensor:
+        """Overwrite a flat tensor with the sum over ranks of `scale` times it."""
+        self._begin("a sum of tensors")
+        if flat.is_cpu:
+            self.transport.add(flat, scale)
+        else:
+            dist.all_reduce(flat if scale == 1 else flat.mul_(scale), group=self.device_group)
+        return flat
+
+    def share(self, tensors: Sequence[Tensor], source: int = 0) -> None:
+        """Overwrite `tensors` with those of rank `source`, in one message."""
+        if not tensors:
+            return
+        self._begin(f"rank {source}'s weights or buffers")
+        parts = [as_bytes(t.to(self.device)) for t in tensors]
+        flat = torch.cat(parts)
+        if flat.is_cpu:
+            self.transport.broadcast(flat, source)
+        else:
+            dist.broadcast(flat, source, self.device_group)
+        for tensor, part in zip(tensors, flat.split([len(p) for p in parts])) if self.rank != source else ():
+            tensor.data.copy_(part.clone().view(tensor.dtype).view(tensor.shape))
+
+    def fail(self, error: BaseException) -> BaseException:
+        if self.failure is not None:
+            return error
+        text = str(error)
+        lost = isinstance(error, RankFailure | dist.DistError) or (type(error) is RuntimeError and "gloo/" in text)
+        if lost:
+            text = f"the wait timed out after {self.timeout:g} s" if "Timed out" in text else text
+            report = f"Rank {self.rank} was waiting for {self.waiting_for}, but {text}."
+        else:
+            trace = "".join(traceback.format_exception(error))
+            report = f"Rank {self.rank} raised {type(error).__name__}: {text}\n\n{trace}"
+        with suppress(RuntimeError):  # the first report is the cause; the store may have gone with rank 0
+            report = default_store().compare_set(f"learnlite/failure/{self.host_group.group_name}", "", report).decode()
+        self.transport.abort()
+        self.failure = RankFailure(report) if lost else error
+        return self.failure
+
+    def _begin(self, what: str) -> None:
+        if self.failure is not None:
+            raise RankFailure(f"The ranks cannot meet for {what}: the fit has failed.")
+        self.waiting_for = what
+
+    def _exchange(self, payload: bytes, what: str) -> list[Any]:
+        """Every rank's payload. One frame does it, unless a payload is too long for it."""
+        self._begin(what)
+        payloads: list[Any] = []
+        for rank, (length, head) in enumerate(unpack(self.transport.swap(pack(what, payload)))):
+            if length > INLINE_BYTES:
+                whole = bytearray(payload if rank == self.rank else length)
+                self.transport.broadcast(torch.frombuffer(whole, dtype=torch.uint8), rank)
+            payloads.append(whole if length > INLINE_BYTES else head)
+        return payloads
+
+
+class _Sum(torch.autograd.Function):
+    """Each rank's loss depends on each rank's part, so the gradients are summed as well."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, world: GroupWorld, standing_in: bool) -> Tensor:
+        ctx.world, ctx.standing_in = world, standing_in
+        own = value.to(
+            torch.int64 if value.dtype == torch.bool else value.dtype, memory_format=torch.contiguous_format, copy=True
+        )
+        world.add((own.zero_() if standing_in else own).view(-1))
+        return own
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _Sum.apply(gradient, ctx.world, ctx.standing_in), None, None
+
+
+@contextmanager
+def joined(device: torch.device, shared_memory: bool, timeout: float = DEFAULT_TIMEOUT) -> Iterator[GroupWorld]:
+    """The default group's world. No rank leaves the block before all have finished it, or one has failed."""
+    world = GroupWorld(device, timeout)
+    try:
+        world.find_neighbours(shared_memory)
+        yield world
+        world.barrier("the end of work")
+    except BaseException as error:
+        if (cause := world.fail(error)) is error:
+            raise
+        raise cause from None
+    finally:
+        world.transport.close()
+        dist.destroy_process_group(world.host_group)

@@ -1,0 +1,108 @@
+"""One optimizer's gradients: weighted over ranks and accumulated batches, scaled for fp16, applied."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..base.world import Number, World
+from ..scores.losses import Mean, Sum, as_number, ratio, weigh, weight_of
+from ..scores.scoring import Score
+from .callback import State
+from .optimizers import parameters_of, step_optimizer
+from .strategy import Replica, Role
+
+
+class Gradients:
+    """Builds the gradient that one process would get from all ranks' batches since the last update."""
+
+    def __init__(self, opt: Optimizer, world: World, scaler: torch.GradScaler | None) -> None:
+        self.opt, self.world, self.scaler = opt, world, scaler
+        self.objective: Number = 0.0  # the latest loss over all ranks, with the callbacks' changes
+        self.window: tuple[Number, Number] | None = None  # counts of its first batch, and of all so far
+        self.batches = 0  # in the window
+        self.keeping = False  # a callback skipped the last zeroing
+        self.kept: list[tuple[Tensor, Tensor]] = []
+
+    def add(self, loss: Mean | Sum, state: State, replica: Replica, closes: bool) -> Score:
+        """Back-propagate `state.last_loss`. Once a batch `closes` the window, the gradients are complete."""
+        if self.keeping:
+            self._set_aside()
+        own, objective = as_number(loss.value), state.last_loss
+        seed: Number = 1.0
+        role: Role = "absent" if state.skip_bwd or state.stand_in else "full"
+        anyone_idle = False
+        if self.world.size == 1 and closes and self.window is None:
+            score = Score(own, own, 1.0)
+            self.objective = own if objective is loss.value else as_number(objective)
+        else:
+            score, seed, idle, anyone_idle = self._weigh(loss, own, state, replica.describe_step())
+            role = "weightless" if idle and role == "full" else role
+        if isinstance(seed, Tensor) or seed != 1.0:
+            objective = objective * seed
+        if self.scaler:
+            objective = self.scaler.scale(objective)
+        replica.backward(objective, role, closes, anyone_idle)
+        if closes:
+            self._close(isinstance(loss, Sum))
+        return score
+
+    def apply(self, closure: Callable[[], Any] | None, skip: bool) -> bool:
+        """Take the optimizer's step, and say whether it was taken: fp16 overflow skips it too."""
+        if self.scaler and self._present():
+            scale = self.scaler.get_scale()
+            self.scaler.update()
+            skip |= self.scaler.get_scale() < scale
+        if not skip:
+            step_optimizer(self.opt, closure)
+        return not skip
+
+    def clear(self) -> None:
+        """Drop the gradients, and any half-filled window."""
+        self.window, self.batches, self.keeping = None, 0, False
+        if type(self.opt).zero_grad is not Optimizer.zero_grad:
+            self.opt.zero_grad()
+            return
+        for group in self.opt.param_groups:  # what `zero_grad` does, without its profiler calls
+            for p in group["params"]:
+                p.grad = None
+
+    def _weigh(self, loss: Mean | Sum, own: Number, state: State, what: str) -> tuple[Score, Number, bool, bool]:
+        weight = weight_of(loss, state.n_items)
+        used = 0.0 if state.skip_bwd else weight
+        idle = not isinstance(used, Tensor) and used == 0
+        objective = own if state.last_loss is loss.value else as_number(state.last_loss)
+        amounts = [float(idle), weight, used, weigh(own, weight), weigh(objective, used)]
+        idlers, total, total_used, value, objective = self.world.tally(amounts, what)
+        if isinstance(loss, Sum):
+            total = total_used = 1.0
+        # The window's count is unknown until it closes, so its first batch's count stands in until then.
+        first, so_far = self.window or (total_used + (total_used == 0), 0.0)
+        self.window, self.batches = (first, so_far + total_used), self.batches + 1
+        # A NaN in an accumulated batch spoils the whole update, so it must stay visible.
+        earlier = 0.0 * self.objective if self.batches > 1 else 0.0
+        self.objective = ratio(objective, total_used, 0.0) + earlier
+        score = Score(ratio(value, total), own if state.n_items else torch.nan, ratio(weight, total, 0.0))
+        return score, used * self.world.size / first, idle, bool(idlers)
+
+    def _close(self, summed: bool) -> None:
+        if self.window and self.batches > 1 and not summed:
+            correction = ratio(*self.window, 1.0)
+            for p in parameters_of(self.opt):  # one frozen in mid-window has missed the exchange
+                p.grad = p.grad.mul_(correction) if p.grad is not None and p.requires_grad else None
+        self.window, self.batches = None, 0
+        if self.scaler and self._present():
+            self.scaler.unscale_(self.opt)
+        for owner, kept in self.kept:
+            owner.grad = kept if owner.grad is None else kept + owner.grad
+        self.kept = []
+
+    def _set_aside(self) -> None:
+        """Gradients kept from an earlier step are complete already, and must not be scaled again."""
+        self.kept = [(p, p.grad.clone()) for p in parameters_of(self.opt) if p.grad is not None]
+        self.clear()
+
+    def _present(self) -> list[Tensor]:
+        return [p.grad for p in parameters_of(self.opt) if p.grad is not None]

@@ -1,0 +1,1 @@
+"""The metrics, and how losses and metrics merge over ranks and batches."""

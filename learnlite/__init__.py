@@ -30,7 +30,7 @@ _NAMES = {
     "history.plots": "plot_metrics plot_ranks",
     "history.read": "read_history read_metrics",
     "learner": "Learner",
-    "workers.run": "launch",
+    "workers.launch": "launch",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 __all__ = list(_HOMES)

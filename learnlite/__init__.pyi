@@ -36,6 +36,6 @@ from .scores.metrics import (
     rmse as rmse,
     top_k_accuracy as top_k_accuracy,
 )
-from .workers.run import launch as launch
+from .workers.launch import launch as launch
 
 __version__: str

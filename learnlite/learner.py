@@ -26,7 +26,7 @@ from .loop.callback import Callback, check_callback
 from .loop.job import swapped
 from .loop.optimizers import LearningRate
 from .loop.run import Loop
-from .workers.run import run_on_workers
+from .workers.launch import run_on_workers
 from .workers.template import warm_up
 
 T = TypeVar("T")

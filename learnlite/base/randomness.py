@@ -1,4 +1,4 @@
-"""The global random streams of torch, NumPy and Python, handled as one."""
+"""The global random generators of torch, NumPy and Python, handled as one."""
 
 import hashlib
 import random
@@ -15,8 +15,8 @@ def derive_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2s(repr(parts).encode(), digest_size=4).digest())
 
 
-def seed_streams(seed: int) -> None:
-    """Seed the CPU streams, and that of the current GPU if CUDA is in use."""
+def seed_all(seed: int) -> None:
+    """Seed the CPU generators, and that of the current GPU if CUDA is in use."""
     torch.default_generator.manual_seed(seed)
     # The three share one algorithm, so one seed would give them related numbers.
     np.random.seed(seed ^ 0x5BD1E995)
@@ -25,8 +25,8 @@ def seed_streams(seed: int) -> None:
         torch.cuda.manual_seed(seed)
 
 
-def get_streams() -> dict[str, Any]:
-    """The streams' state, in types that `torch.load(weights_only=True)` accepts."""
+def get_random_state() -> dict[str, Any]:
+    """The generators' state, in types that `torch.load(weights_only=True)` accepts."""
     name, keys, *rest = np.random.get_state()
     return {
         "torch": torch.get_rng_state(),
@@ -36,8 +36,8 @@ def get_streams() -> dict[str, Any]:
     }
 
 
-def set_streams(state: dict[str, Any]) -> None:
-    """Put back what `get_streams` returned."""
+def set_random_state(state: dict[str, Any]) -> None:
+    """Put back what `get_random_state` returned."""
     torch.set_rng_state(state["torch"])
     name, keys, position, has_gauss, gauss = state["numpy"]
     np.random.set_state((name, keys.tolist(), position, has_gauss, gauss))
@@ -47,12 +47,12 @@ def set_streams(state: dict[str, Any]) -> None:
 
 
 @contextmanager
-def private_streams(seed: int | None = None) -> Iterator[None]:
-    """Run a block, from `seed` if given, and leave the caller's streams as they were."""
-    outer = get_streams()
+def private_random_state(seed: int | None = None) -> Iterator[None]:
+    """Run a block, from `seed` if given, and leave the caller's random state as it was."""
+    outer = get_random_state()
     try:
         if seed is not None:
-            seed_streams(seed)
+            seed_all(seed)
         yield
     finally:
-        set_streams(outer)
+        set_random_state(outer)

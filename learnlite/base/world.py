@@ -54,7 +54,7 @@ class World:
         """The bitwise or of `bits` over all ranks."""
         return bits
 
-    def tally(self, amounts: Sequence[Number], what: str) -> Sequence[Number]:
+    def sum_numbers(self, amounts: Sequence[Number], what: str) -> Sequence[Number]:
         """Each of `amounts` summed over all ranks. The first stays on the host; no device is read."""
         return amounts
 

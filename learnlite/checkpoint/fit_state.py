@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from ..base.randomness import derive_seed, get_streams, seed_streams, set_streams
+from ..base.randomness import derive_seed, get_random_state, seed_all, set_random_state
 from ..callbacks.recorder import MERGED
 from ..data.batches import cpu_copy, map_leaves, to_device
 from ..data.bunch import is_own_share
@@ -80,7 +80,7 @@ def capture(learn: Any, after: Stage, made_with: dict[str, Any], updates: int) -
     shared = {name: tables.pop(name) for name in (*MERGED, "lrs")}
     carried = carried_state(model) if after == "train" and hasattr(model, "reset") else {}
     own = {
-        "streams": get_streams(),
+        "streams": get_random_state(),
         "tables": tables,
         "carried": cpu_copy(carried),
         "flags": [flag for flag in SHARED_FLAGS[2:] if getattr(state, flag)],
@@ -170,9 +170,9 @@ def restore_all(learn: Any, content: dict[str, Any], source: Path) -> None:
         flags.add("stop_epoch")  # its training pass is over
     vars(learn.state).update(dict.fromkeys(flags, True))
     if not same_ranks:
-        seed_streams(derive_seed(learn.seed, reached, fit["position"], world.rank))
+        seed_all(derive_seed(learn.seed, reached, fit["position"], world.rank))
         return
-    set_streams(fit["ranks"][world.rank]["streams"])
+    set_random_state(fit["ranks"][world.rank]["streams"])
     set_carried_state(learn.bare_model, to_device(fit["ranks"][world.rank]["carried"], learn.device))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
-from ..base.randomness import derive_seed, seed_streams
+from ..base.randomness import derive_seed, seed_all
 from ..base.torch_private import stop_loader_workers
 from .plan import Plan
 
@@ -38,7 +38,7 @@ class _Seeded:
 
 
 def _arrive(seed: int, keys: Any) -> Any:
-    seed_streams(seed)
+    seed_all(seed)
     return keys
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, WeightedRandomSampler
 
-from ..base.randomness import derive_seed, get_streams, private_streams, set_streams
+from ..base.randomness import derive_seed, get_random_state, private_random_state, set_random_state
 from ..base.torch_private import stop_loader_workers
 from ..base.world import World
 from . import plan as plans
@@ -144,7 +144,7 @@ class PlannedShard(Shard):
             yield (next(batches), (end - start) * batched) if end else (NOTHING, 0)
 
     def _draw(self) -> plans.Plan:
-        with private_streams(self._order_seed()):
+        with private_random_state(self._order_seed()):
             return plans.draw(self.source)
 
     def _cut(self, drawn: plans.Plan, start: int) -> plans.Plan:
@@ -247,16 +247,16 @@ class StreamShard(Shard):
         return group[place] if place < len(group) else NOTHING
 
     def _groups(self, skip: int) -> Iterator[list[Any]]:
-        """One step's batches at a time, read under random streams that the model does not disturb."""
-        with private_streams(derive_seed(self._order_seed(), self.own and self.world.rank)):
+        """One step's batches at a time, read under a random state that the model does not disturb."""
+        with private_random_state(derive_seed(self._order_seed(), self.own and self.world.rank)):
             self.reading = iter(self.source)
             batches = islice(self.reading, skip, None)
-            streams = get_streams()
+            random_state = get_random_state()
         while True:
-            with private_streams():
-                set_streams(streams)
+            with private_random_state():
+                set_random_state(random_state)
                 group = list(islice(batches, self.readers))
-                streams = get_streams()
+                random_state = get_random_state()
             if len(group) < (self.readers if self.drops_last else 1):
                 return
             yield group

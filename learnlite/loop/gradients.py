@@ -75,7 +75,7 @@ class Gradients:
         idle = not isinstance(used, Tensor) and used == 0
         objective = own if state.last_loss is loss.value else as_number(state.last_loss)
         amounts = [float(idle), weight, used, weigh(own, weight), weigh(objective, used)]
-        idlers, total, total_used, value, objective = self.world.tally(amounts, what)
+        idlers, total, total_used, value, objective = self.world.sum_numbers(amounts, what)
         if isinstance(loss, Sum):
             total = total_used = 1.0
         # The window's count is unknown until it closes, so its first batch's count stands in until then.

@@ -13,7 +13,7 @@ from fastcore.basics import listify
 from torch import nn
 from torch.optim import Optimizer
 
-from ..base.randomness import private_streams
+from ..base.randomness import private_random_state
 from ..base.signals import Interrupt, handling
 from ..base.torch_private import compiled
 from ..base.world import World
@@ -277,7 +277,7 @@ class Job:
                 self.place()
                 if self.compile_options is not None:
                     hold(compiled(bare, self.compile_options))
-            hold(private_streams())
+            hold(private_random_state())
             hold(handling(signal.SIGINT, self.interrupt))
             self.events = Events(callbacks, self.state, self.world, outer)
             if fitting:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..base.randomness import derive_seed, seed_streams
+from ..base.randomness import derive_seed, seed_all
 from ..data.batches import is_pair, to_device
 from ..data.shard import Shard
 from ..scores.scoring import Predictions, Score, Scorer
@@ -87,7 +87,7 @@ class Loop(Compute):
         """Set the model's mode, clear its carried state, and seed this rank's random streams."""
         self.state.train = train
         occasion = 0 if self.state.n_epochs else self.passes_done
-        seed_streams(derive_seed(self.seed, self.epochs_seen, occasion, train, self.world.rank))
+        seed_all(derive_seed(self.seed, self.epochs_seen, occasion, train, self.world.rank))
         self.model.train(train)
         if callable(reset := getattr(self.replica.model, "reset", None)):
             reset()

@@ -26,15 +26,15 @@ from ..callbacks import screen
 from ..distributed.launch import group
 from ..distributed.launch.launchers import Launch, loopback_interface
 from ..distributed.launch.rendezvous import meet
+from .environment import Environment
 from .failure import Failure
-from .homing import send_home
-from .parcel import Unpacker
-from .surroundings import Surroundings
+from .serialize import Deserializer
 from .template import FORKS
+from .write_back import write_state
 
 
 @dataclass
-class Ticket:
+class Contact:
     """How a new process reaches its parent, through a socket in a private folder."""
 
     address: str
@@ -43,24 +43,24 @@ class Ticket:
 
 
 @dataclass
-class Order:
+class Task:
     """What a rank is to do."""
 
     launch: Launch
     local_size: int
     gpu: int | None
     backend: str
-    surroundings: Surroundings
-    parcel: str
-    start: int
+    environment: Environment
+    path: str  # of the file that holds the serialized work
+    start: int  # where in it the pickle starts
 
 
 class _Parent:
     """The connection to the parent. A thread listens on it, so that a busy rank still dies with the parent."""
 
-    def __init__(self, ticket: Ticket) -> None:
-        self.ticket, self.pid = ticket, os.getpid()
-        self.connection = Client(ticket.address, authkey=ticket.key)
+    def __init__(self, contact: Contact) -> None:
+        self.contact, self.pid = contact, os.getpid()
+        self.connection = Client(contact.address, authkey=contact.key)
         self.connection.send(self.pid)
         self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.outbox: queue.Queue[bytes] = queue.Queue(256)
@@ -80,7 +80,7 @@ class _Parent:
         with suppress(EOFError, OSError):
             while True:
                 self.inbox.put(pickle.loads(self.connection.recv_bytes()))
-        shutil.rmtree(self.ticket.folder, ignore_errors=True)
+        shutil.rmtree(self.contact.folder, ignore_errors=True)
         _die()
 
 
@@ -115,19 +115,19 @@ def main() -> None:
     serve(pickle.load(sys.stdin.buffer))
 
 
-def serve(ticket: Ticket) -> NoReturn:
+def serve(contact: Contact) -> NoReturn:
     """Run until the parent ends this process."""
     try:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        parent = _Parent(ticket)
+        parent = _Parent(contact)
         _redirect(parent)
-        order = parent.inbox.get()
-        result = changing = failure = None
+        task = parent.inbox.get()
+        result = mutable = failure = None
         kept: list[Any] = []
         try:
             signal.signal(signal.SIGINT, signal.default_int_handler)
-            work, changing, kept = _prepare(order, ticket)
+            work, mutable, kept = _prepare(task, contact)
             result = work()
             signal.signal(signal.SIGINT, signal.SIG_IGN)
         except BaseException as error:
@@ -136,11 +136,11 @@ def serve(ticket: Ticket) -> NoReturn:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         sys.stdout.flush()
         sys.stderr.flush()
-        parent.send("done", failure, changing is not None)
+        parent.send("done", failure, mutable is not None)
         while True:
             try:
                 with open(parent.inbox.get(), "r+b") as file:
-                    start = send_home(file, result, changing or [], kept)
+                    start = write_state(file, result, mutable or [], kept)
                 parent.send("state", start, None)
             except Exception as error:
                 parent.send("state", None, Failure.of(error, kept))
@@ -163,30 +163,34 @@ def _redirect(parent: _Parent) -> None:
     screen.relay = lambda *message: parent.send("show", *message)
 
 
-def _prepare(order: Order, ticket: Ticket) -> tuple[Any, list[Any], list[Any]]:
-    launch = order.launch
-    order.surroundings.adopt(order.local_size)
+def _prepare(task: Task, contact: Contact) -> tuple[Any, list[Any], list[Any]]:
+    launch = task.launch
+    task.environment.adopt(task.local_size)
     os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)
-    variables: dict[str, Any] = {
+    variables = {
         "RANK": launch.rank,
         "WORLD_SIZE": launch.size,
         "LOCAL_RANK": launch.local_rank,
-        "LOCAL_WORLD_SIZE": order.local_size,
+        "LOCAL_WORLD_SIZE": task.local_size,
+        "MASTER_ADDR": launch.address,
+        "MASTER_PORT": launch.port,
     }
-    variables.update(MASTER_ADDR=launch.address, MASTER_PORT=launch.port)
     os.environ.update({name: str(value) for name, value in variables.items()})
-    device = torch.device("cpu") if order.gpu is None else group.choose_gpu(order.gpu)
-    unpacker = Unpacker(order.parcel, order.start, device)
-    (work, changing), kept = unpacker.load(), unpacker.load()
-    _introduce(kept)
+    device = torch.device("cpu") if task.gpu is None else group.choose_gpu(task.gpu)
+    deserializer = Deserializer(task.path, task.start, device)
+    work, mutable = deserializer.load()
+    kept = deserializer.load()
+    _expose_cell_code(kept)
     if launch.one_node:
         os.environ.update(GLOO_SOCKET_IFNAME=loopback_interface(), NCCL_SOCKET_IFNAME=loopback_interface())
-    store = dist.FileStore(os.path.join(ticket.folder, "store"), launch.size) if launch.one_node else meet(launch)
-    group.join(launch, store, order.backend)
-    return work, changing, kept
+        store: dist.Store = dist.FileStore(os.path.join(contact.folder, "store"), launch.size)
+    else:
+        store = meet(launch)
+    group.join(launch, store, task.backend)
+    return work, mutable, kept
 
 
-def _introduce(code: list[Any]) -> None:
+def _expose_cell_code(code: list[Any]) -> None:
     """Let the plain pickles between a rank and its loader workers carry what the user's cells define."""
 
     def from_cell(obj: Any) -> bool:

@@ -1,14 +1,11 @@
-"""A clean process that has imported torch and run nothing, from which ranks are forked in milliseconds.
+"""The parent's handle on the template: a clean process with torch imported, from which ranks fork in milliseconds.
 
 The user's own process is never forked: its threads or its CUDA context would break the child.
 """
 
 import atexit
-import gc
-import importlib
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import threading
@@ -54,7 +51,7 @@ class Template:
     def __init__(self) -> None:
         self.made_for, self.lock = _circumstances(), threading.Lock()
         reading, writing = os.pipe()
-        self.process = python("template", pass_fds=[writing])
+        self.process = python("fork_server", pass_fds=[writing])
         os.close(writing)
         self.answers = open(reading, "rb")  # noqa: SIM115
         self.asked = self.answered = 0
@@ -90,8 +87,8 @@ class Template:
 class Forked:
     """A rank forked from the template, with the part of `Popen`'s interface that the parent uses."""
 
-    def __init__(self, template: Template, ticket: object) -> None:
-        self.template, self.pid = template, template.ask("fork", ticket)
+    def __init__(self, template: Template, contact: object) -> None:
+        self.template, self.pid = template, template.ask("fork", contact)
         self.returncode: int | None = None
 
     def poll(self) -> int | None:
@@ -112,14 +109,14 @@ def warm_up() -> Template | None:
     return _template if FORKS else None
 
 
-def start_rank(ticket: object) -> "Forked | subprocess.Popen[bytes]":
-    """Start one rank, which calls back as its `ticket` says."""
+def start_rank(contact: object) -> "Forked | subprocess.Popen[bytes]":
+    """Start one rank, which calls back as its `contact` says."""
     if template := warm_up():
-        return Forked(template, ticket)
+        return Forked(template, contact)
     process = python("rank")
     assert process.stdin
     with process.stdin:
-        pickle.dump(ticket, process.stdin)
+        pickle.dump(contact, process.stdin)
     return process
 
 
@@ -141,32 +138,3 @@ def _circumstances() -> tuple[Any, ...]:
             if name.startswith(READ_AT_IMPORT) and name != "TORCHINDUCTOR_CACHE_DIR"
         },
     )
-
-
-def main() -> None:
-    """The template's own loop. It ends when the parent does."""
-    requests = sys.stdin.buffer
-    answers = open(pickle.load(requests), "wb", buffering=0)  # noqa: SIM115
-    gc.disable()
-    from ..base.torch_private import PRELOADED
-    from . import rank
-
-    for module in PRELOADED, "learnlite.learner":
-        importlib.import_module(module)
-    gc.freeze()  # the collector would otherwise touch, and so copy, every page in every rank
-    gc.enable()
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # ranks may still be saving
-    with suppress(EOFError, BrokenPipeError):
-        while True:
-            number, action, argument = pickle.load(requests)
-            answer: int | None
-            if action == "poll":
-                pid, status = os.waitpid(argument, os.WNOHANG)
-                answer = os.waitstatus_to_exitcode(status) if pid else None
-            elif (answer := os.fork()) == 0:
-                answers.close()
-                os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-                os.setsid()
-                rank.serve(argument)
-            answers.write(pickle.dumps((number, answer)))
-    os._exit(0)

@@ -72,7 +72,7 @@ class GroupWorld(World):
             bits |= int.from_bytes(payload)
         return bits
 
-    def tally(self, amounts: Sequence[Number], what: str) -> Sequence[Number]:
+    def sum_numbers(self, amounts: Sequence[Number], what: str) -> Sequence[Number]:
         on_host: Any = amounts[:1] if self.keeps_numbers_on_device else amounts
         ranks = [array("d", payload) for payload in self._exchange(array("d", on_host).tobytes(), what)]
         totals: list[Number] = [sum(column) for column in zip(*ranks)]

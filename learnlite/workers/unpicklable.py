@@ -6,11 +6,11 @@ from collections import deque
 from functools import partial
 from typing import Any
 
-from .homing import ATOMS, parts
-from .parcel import Packer
+from .serialize import Serializer
+from .write_back import ATOMS, parts
 
 
-def find_culprit(roots: dict[str, Any]) -> str | None:
+def find_unpicklable(roots: dict[str, Any]) -> str | None:
     """The shortest path to a part that cannot be pickled, and that holds no such part itself."""
     queue, seen = deque(roots.items()), set()
     while queue:
@@ -27,7 +27,8 @@ def find_culprit(roots: dict[str, Any]) -> str | None:
 
 def _fails(obj: Any) -> bool:
     try:
-        isinstance(obj, ATOMS) or Packer(None).dump(obj)
+        if not isinstance(obj, ATOMS):
+            Serializer(None).dump(obj)
     except Exception:
         return True
     return False

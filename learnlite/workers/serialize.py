@@ -23,20 +23,20 @@ MAPPED_FROM = 2**20
 PLAIN_TENSORS = (Tensor, nn.Parameter)
 
 
-class Packer(cloudpickle.Pickler):
+class Serializer(cloudpickle.Pickler):
     """Writes blocks of memory to `file` as they are met, and keeps the pickle itself apart."""
 
     def __init__(self, file: IO[bytes] | None) -> None:
-        self.file, self.stream = file, io.BytesIO()
+        self.file, self.buffer = file, io.BytesIO()
         self.blocks: dict[tuple[Any, ...], _Block] = {}
         self.code: list[Any] = []  # every function and class met
-        super().__init__(self.stream, protocol=5)
+        super().__init__(self.buffer, protocol=5)
 
     def finish(self) -> int:
         """Append the pickle to the file, and return where it starts."""
         assert self.file
         start = self.file.tell()
-        self.file.write(self.stream.getbuffer())
+        self.file.write(self.buffer.getbuffer())
         self.file.flush()
         return start
 
@@ -100,8 +100,8 @@ class _Block:
     on_gpu: bool
 
 
-class Unpacker(pickle.Unpickler):
-    """Reads what a `Packer` wrote. GPU tensors arrive on `device`; with `copy`, nothing stays mapped."""
+class Deserializer(pickle.Unpickler):
+    """Reads what a `Serializer` wrote. GPU tensors arrive on `device`; with `copy`, nothing stays mapped."""
 
     def __init__(self, path: str, start: int, device: torch.device, copy: bool = False) -> None:
         with open(path, "rb") as file:
@@ -132,7 +132,7 @@ def _is_parametrized(obj: Any) -> bool:
 
 
 def _read_block(start: int, size: int, on_gpu: bool) -> Tensor:
-    raise pickle.UnpicklingError("Only an Unpacker can read this pickle.")
+    raise pickle.UnpicklingError("Only a Deserializer can read this pickle.")
 
 
 def _tensor(block: Tensor, dtype: torch.dtype, layout: Any, requires_grad: bool, parameter: bool) -> Tensor:

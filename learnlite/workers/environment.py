@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..base.randomness import get_streams, set_streams
+from ..base.randomness import get_random_state, set_random_state
 from ..distributed.launch import threads
 
 CUDNN_SWITCHES = ("benchmark", "deterministic", "enabled", "allow_tf32")
@@ -34,15 +34,15 @@ def _cell_sources() -> dict[str, Any]:
 
 
 @dataclass
-class Surroundings:
+class Environment:
     """Captured when made, so that each fit sees the folder, path, environment and settings of its moment."""
 
     folder: str = field(default_factory=os.getcwd)
     path: list[str] = field(default_factory=lambda: list(sys.path))
     argv: list[str] = field(default_factory=lambda: list(sys.argv))
-    environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
+    variables: dict[str, str] = field(default_factory=lambda: dict(os.environ))
     settings: dict[str, Any] = field(default_factory=_torch_settings)
-    streams: dict[str, Any] = field(default_factory=get_streams)
+    random_state: dict[str, Any] = field(default_factory=get_random_state)
     cells: dict[str, Any] = field(default_factory=_cell_sources)
 
     def adopt(self, ranks: int) -> None:
@@ -52,7 +52,7 @@ class Surroundings:
         importlib.invalidate_caches()
         linecache.cache.update(self.cells)
         os.environ.clear()
-        os.environ.update(self.environment)
+        os.environ.update(self.variables)
         settings = self.settings
         torch.set_default_dtype(settings["dtype"])
         torch.set_float32_matmul_precision(settings["matmul"])
@@ -64,4 +64,4 @@ class Surroundings:
         torch.set_num_threads(settings["threads"] or max(1, torch.get_num_threads() // ranks))
         os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))  # marks the count as settled
         torch.manual_seed(settings["seed"])
-        set_streams(self.streams)
+        set_random_state(self.random_state)

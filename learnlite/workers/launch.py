@@ -13,12 +13,12 @@ import torch
 from ..base.signals import handling
 from ..distributed.launch import group
 from ..distributed.launch.launchers import LOOPBACK, Launch
-from .crew import Crew
-from .culprit import find_culprit
-from .homing import find_homes, receive
-from .parcel import Packer
-from .rank import Order
-from .surroundings import Surroundings
+from .environment import Environment
+from .pool import Pool
+from .rank import Task
+from .serialize import Serializer
+from .unpicklable import find_unpicklable
+from .write_back import find_objects, write_back
 
 T = TypeVar("T")
 
@@ -60,7 +60,7 @@ def run_on_workers(
     `named` is where to look for whatever cannot be sent.
     """
     launches = [Launch("workers", i, len(gpus), i, LOOPBACK, 0, one_node=True) for i in range(len(gpus))]
-    return _run(work, launches, gpus, named, *find_homes(roots, fixed))[0]
+    return _run(work, launches, gpus, named, *find_objects(roots, fixed))[0]
 
 
 def _run(
@@ -68,15 +68,15 @@ def _run(
     launches: list[Launch],
     gpus: Sequence[int | None],
     named: dict[str, Any],
-    changing: list[Any],
+    mutable: list[Any],
     kept: list[Any],
 ) -> list[T]:
     with ExitStack() as stack:
-        crew = Crew(stack)
-        file, path = crew.new_file()
-        packer = Packer(file)
+        pool = Pool(stack)
+        file, path = pool.new_file()
+        serializer = Serializer(file)
         try:
-            packer.dump((work, changing))
+            serializer.dump((work, mutable))
         except (
             TypeError,
             AttributeError,
@@ -86,38 +86,38 @@ def _run(
             pickle.PicklingError,
         ) as error:
             raise TypeError(
-                f"{find_culprit(named) or 'The work'} cannot be sent to the ranks: {error}. "
+                f"{find_unpicklable(named) or 'The work'} cannot be sent to the ranks: {error}. "
                 "Create it on the ranks instead, e.g. in on_train_begin or at first use."
             ) from error
-        kept = kept + packer.code
-        packer.dump(kept)
+        kept = kept + serializer.code
+        serializer.dump(kept)
         # NCCL refuses two ranks on one GPU.
         backend = "gloo" if None in gpus or len(set(gpus)) < len(gpus) else group.default_backend(torch.device("cuda"))
-        shared = backend, Surroundings(), path, packer.finish()
-        crew.start([Order(launch, len(gpus), gpu, *shared) for launch, gpu in zip(launches, gpus)])
+        shared = backend, Environment(), path, serializer.finish()
+        pool.start([Task(launch, len(gpus), gpu, *shared) for launch, gpu in zip(launches, gpus)])
 
         received: list[int] = []
         for number in signal.SIGINT, signal.SIGTERM:
-            stack.enter_context(handling(number, partial(_pass_on, number, received, crew)))
-        crew.wait()
+            stack.enter_context(handling(number, partial(_pass_on, number, received, pool)))
+        pool.wait()
         results = []
-        if changing or not (crew.troubled or received):
-            for member in crew.members:
-                if member.has_state and not member.dead and (state := crew.fetch(member)):
-                    results.append(receive(*state, changing, kept))
-                    if changing:  # the first rank that can still tell
+        if mutable or not (pool.failed or received):
+            for worker in pool.workers:
+                if worker.has_state and not worker.dead and (state := pool.fetch(worker)):
+                    results.append(write_back(*state, mutable, kept))
+                    if mutable:  # the first rank that can still tell
                         break
         if received:
             raise KeyboardInterrupt if received[0] == signal.SIGINT else SystemExit(128 + received[0])
-        if crew.troubled:
-            first = min(crew.troubled, key=lambda member: bool(member.failure and member.failure.secondary))
-            raise first.failure.rebuild(first.rank, kept) if first.failure else first.obituary()
+        if pool.failed:
+            first = min(pool.failed, key=lambda worker: bool(worker.failure and worker.failure.secondary))
+            raise first.failure.rebuild(first.rank, kept) if first.failure else first.exit_error()
         return results
 
 
-def _pass_on(number: int, received: list[int], crew: Crew) -> None:
-    """The first signal goes to the ranks, which stop in good order. A second interrupt ends them at once."""
+def _pass_on(number: int, received: list[int], pool: Pool) -> None:
+    """The first signal goes to the ranks, which stop in good task. A second interrupt ends them at once."""
     if received and number == signal.SIGINT:
         raise KeyboardInterrupt
     received.append(number)
-    crew.signals.append(number)
+    pool.signals.append(number)

@@ -18,7 +18,7 @@ from ..distributed.comm.same_host import anonymous_file
 from ..distributed.comm.transport import RankFailure
 from . import template
 from .failure import Failure
-from .rank import Order, Ticket
+from .rank import Contact, Task
 from .template import start_rank
 
 GRACE_SECONDS = 3.0
@@ -26,10 +26,10 @@ GRACE_SECONDS = 3.0
 
 
 @dataclass
-class Member:
+class Worker:
     """One rank, as the parent sees it."""
 
-    order: Order
+    task: Task
     process: Any
     connection: Any = None
     done: bool = False
@@ -39,13 +39,13 @@ class Member:
 
     @property
     def rank(self) -> int:
-        return self.order.launch.rank
+        return self.task.launch.rank
 
     @property
     def dead(self) -> bool:
         return self.process.returncode is not None
 
-    def obituary(self) -> RankFailure:
+    def exit_error(self) -> RankFailure:
         """The error for a rank that ended without a word."""
         code = self.process.returncode
         if code >= 0:
@@ -54,16 +54,18 @@ class Member:
         return RankFailure(f"Rank {self.rank} was killed by {signal.Signals(-code).name} (signal {-code}).{hint}")
 
 
-class Crew:
+class Pool:
     """Ranks and their files, all of which are gone once `stack` has unwound."""
 
     def __init__(self, stack: ExitStack) -> None:
-        self.stack, self.members = stack, list[Member]()
+        self.stack = stack
+        self.workers: list[Worker] = []
         self.folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="learnlite-", ignore_cleanup_errors=True))
         self.signals: list[int] = []  # received by the parent, and still to be passed on
-        self.troubled: list[Member] = []  # in the order in which they failed or died
+        self.failed: list[Worker] = []  # in the order in which they failed or died
         self.warned: dict[Any, Any] = {}
-        self.polled, self.interrupted = 0.0, False
+        self.polled = 0.0  # when the processes were last asked whether they live
+        self.interrupted = False
 
     def new_file(self) -> tuple[IO[bytes], str]:
         """A file that only this user's processes can open, and its path."""
@@ -75,47 +77,47 @@ class Crew:
             os.close(descriptor)
         return self.stack.enter_context(open(path, "r+b")), path
 
-    def start(self, orders: list[Order]) -> None:
-        """Start a rank per order."""
+    def start(self, tasks: list[Task]) -> None:
+        """Start a rank per task."""
         key = os.urandom(32)
         address = os.path.join(self.folder, "parent") if os.name == "posix" else None
-        listener = self.stack.enter_context(Listener(address, backlog=len(orders), authkey=key))
+        listener = self.stack.enter_context(Listener(address, backlog=len(tasks), authkey=key))
         self.stack.callback(self._end)
-        for order in orders:
-            self.members.append(Member(order, start_rank(Ticket(listener.address, key, self.folder))))
+        for task in tasks:
+            self.workers.append(Worker(task, start_rank(Contact(listener.address, key, self.folder))))
         # Accepting cannot be polled, and a rank may die before it calls.
-        self.greeter = threading.Thread(target=self._greet, args=[listener], daemon=True)
-        self.greeter.start()
+        self.acceptor = threading.Thread(target=self._accept, args=[listener], daemon=True)
+        self.acceptor.start()
 
     def wait(self) -> None:
         """Until all ranks are done, or the grace after the first failure is over."""
         deadline = None
-        while not all(member.done or member.dead for member in self.members):
+        while not all(worker.done or worker.dead for worker in self.workers):
             self.listen()
             # After an interrupt, every rank may finish its step.
-            if any(m.dead or (m.failure and not self.interrupted) for m in self.troubled):
+            if any(m.dead or (m.failure and not self.interrupted) for m in self.failed):
                 deadline = deadline or time.monotonic() + GRACE_SECONDS
                 if time.monotonic() > deadline:
                     return
 
-    def fetch(self, member: Member) -> tuple[str, int] | None:
+    def fetch(self, worker: Worker) -> tuple[str, int] | None:
         """Have a rank write its result and state; None if it dies first."""
         _, path = self.new_file()
         with suppress(OSError):
-            member.connection.send(path)
-        while member.state is None and not member.dead:
+            worker.connection.send(path)
+        while worker.state is None and not worker.dead:
             self.listen()
-        start, failure = member.state or (None, None)
+        start, failure = worker.state or (None, None)
         if failure:
-            raise TypeError(f"Rank {member.rank}'s result cannot be sent back: {failure.message}")
+            raise TypeError(f"Rank {worker.rank}'s result cannot be sent back: {failure.message}")
         return None if start is None else (path, start)
 
     def listen(self) -> None:
         """Handle what the ranks have said, and notice those that have died."""
-        if self.signals and all(member.connection or member.dead for member in self.members):
+        if self.signals and all(worker.connection or worker.dead for worker in self.workers):
             self._signal(self.signals.pop())
-        talking = {m.connection: m for m in self.members if m.connection and not m.connection.closed}
-        starting = len(talking) < len(self.members) and self.greeter.is_alive()
+        talking = {m.connection: m for m in self.workers if m.connection and not m.connection.closed}
+        starting = len(talking) < len(self.workers) and self.acceptor.is_alive()
         for connection in wait(list(talking), 0.002 if starting else 0.05):
             try:
                 message = talking[connection].connection.recv()
@@ -127,12 +129,12 @@ class Crew:
         # A dead rank's loader workers can hold its connection open.
         if time.monotonic() - self.polled > 0.1:
             self.polled = time.monotonic()
-            for member in self.members:
-                if not member.dead and member.process.poll() is not None:
-                    self.troubled.append(member)
-                    _kill(member)
+            for worker in self.workers:
+                if not worker.dead and worker.process.poll() is not None:
+                    self.failed.append(worker)
+                    _kill(worker)
 
-    def _handle(self, member: Member, kind: str, *content: Any) -> None:
+    def _handle(self, worker: Worker, kind: str, *content: Any) -> None:
         if kind == "print":
             print(content[1], end="", file=getattr(sys, content[0]), flush=True)
         elif kind == "warn":
@@ -140,43 +142,48 @@ class Crew:
         elif kind == "show":
             show(*content)
         elif kind == "state":
-            member.state = content
+            worker.state = content
         else:
-            member.done, (member.failure, member.has_state) = True, content
-            if member.failure:
-                self.troubled.append(member)
+            worker.done = True
+            worker.failure, worker.has_state = content
+            if worker.failure:
+                self.failed.append(worker)
 
-    def _greet(self, listener: Listener) -> None:
+    def _accept(self, listener: Listener) -> None:
         with suppress(OSError, EOFError):
-            for _ in self.members:
+            for _ in self.workers:
                 connection = listener.accept()
                 pid = connection.recv()
-                member = next(m for m in self.members if m.process.pid == pid)
-                connection.send_bytes(pickle.dumps(member.order))
-                member.connection = connection
+                worker = next(m for m in self.workers if m.process.pid == pid)
+                connection.send_bytes(pickle.dumps(worker.task))
+                worker.connection = connection
 
     def _signal(self, number: int) -> None:
         self.interrupted = True
-        for member in self.members:
-            if not (member.done or member.dead):
+        for worker in self.workers:
+            if not (worker.done or worker.dead):
                 with suppress(ProcessLookupError):
-                    os.kill(member.process.pid, number)
+                    os.kill(worker.process.pid, number)
 
     def _end(self) -> None:
-        for member in self.members:
-            if not member.dead:
-                _kill(member)
-        for member in self.members:
+        for worker in self.workers:
+            if not worker.dead:
+                _kill(worker)
+        for worker in self.workers:
             with suppress(RuntimeError):  # the template may be what died
-                while member.process.poll() is None:
+                while worker.process.poll() is None:
                     time.sleep(0.001)
-            if member.connection:
-                member.connection.close()
+            if worker.connection:
+                worker.connection.close()
         show("close")
 
 
-def _kill(member: Member) -> None:
+def _kill(worker: Worker) -> None:
     """End a rank with its loader workers. One that has only just started has no process group yet."""
-    for kill in [os.killpg, os.kill][: 2 - member.dead] if os.name == "posix" else [os.kill]:
+    pid = worker.process.pid
+    if os.name == "posix":
         with suppress(ProcessLookupError, PermissionError):
-            kill(member.process.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+            os.killpg(pid, signal.SIGKILL)
+    if not worker.dead:
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))

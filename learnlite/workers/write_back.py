@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from ..loop.callback import Callback
-from .parcel import PLAIN_TENSORS, Packer, Unpacker, state_of
+from .serialize import PLAIN_TENSORS, Deserializer, Serializer, state_of
 
 ATOMS = (type(None), bool, int, float, complex, str, bytes)
 UNCHANGING = (type, types.FunctionType, types.ModuleType, Dataset, DataLoader)
@@ -53,9 +53,9 @@ def parts(obj: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f".{name}", value) for name, value in state_of(obj).items())
 
 
-def find_homes(roots: Iterable[Any], fixed: Iterable[Any]) -> tuple[list[Any], list[Any]]:
+def find_objects(roots: Iterable[Any], fixed: Iterable[Any]) -> tuple[list[Any], list[Any]]:
     """The objects under `roots` whose contents come back, and those that only keep their identity."""
-    changing, kept = [], list(fixed)
+    mutable, kept = [], list(fixed)
     seen, queue = {id(obj) for obj in kept}, deque(roots)
     while queue:
         obj = queue.popleft()
@@ -72,44 +72,44 @@ def find_homes(roots: Iterable[Any], fixed: Iterable[Any]) -> tuple[list[Any], l
             or isinstance(obj, dict | list | set | deque | torch.Generator)
             or _is_plain_object(obj)
         ):
-            changing.append(obj)
+            mutable.append(obj)
         queue.extend(part for _, part in parts(obj))
-    return changing, kept
+    return mutable, kept
 
 
-class _Returner(Packer):
-    def __init__(self, file: IO[bytes] | None, homes: dict[int, int]) -> None:
+class _StateSerializer(Serializer):
+    def __init__(self, file: IO[bytes] | None, places: dict[int, int]) -> None:
         super().__init__(file)
-        self.homes = homes
+        self.places = places
 
     def persistent_id(self, obj: Any) -> int | None:
-        return self.homes.get(id(obj))
+        return self.places.get(id(obj))
 
 
-def send_home(file: IO[bytes], result: Any, changing: list[Any], kept: list[Any]) -> int:
+def write_state(file: IO[bytes], result: Any, mutable: list[Any], kept: list[Any]) -> int:
     """In the worker: write the result and the state, and return where the pickle starts."""
-    homes = {id(obj): place for place, obj in enumerate(changing + kept)}
-    contents = [_contents(obj) for obj in changing]
+    places = {id(obj): place for place, obj in enumerate(mutable + kept)}
+    contents = [_contents(obj) for obj in mutable]
     try:
-        packer = _Returner(file, homes)
-        packer.dump((result, contents))
+        serializer = _StateSerializer(file, places)
+        serializer.dump((result, contents))
     except Exception:  # one attribute that cannot travel must not cost the weights
         file.seek(0)
-        packer = _Returner(file, homes)
-        packer.dump((result, [_sendable(obj, content, homes) for obj, content in zip(changing, contents)]))
-    return packer.finish()
+        serializer = _StateSerializer(file, places)
+        serializer.dump((result, [_sendable(obj, content, places) for obj, content in zip(mutable, contents)]))
+    return serializer.finish()
 
 
-def receive(path: str, start: int, changing: list[Any], kept: list[Any]) -> Any:
+def write_back(path: str, start: int, mutable: list[Any], kept: list[Any]) -> Any:
     """In the parent: update the objects in place, and return the result."""
-    homes = changing + kept
+    originals = mutable + kept
 
-    class Receiver(Unpacker):
+    class Receiver(Deserializer):
         def persistent_load(self, place: int) -> Any:
-            return homes[place]
+            return originals[place]
 
     result, contents = Receiver(path, start, torch.device("cpu"), copy=True).load()
-    for obj, content in zip(changing, contents):
+    for obj, content in zip(mutable, contents):
         if content is not None:
             _refill(obj, content)
     return result
@@ -144,22 +144,28 @@ def _refill(obj: Any, content: Any) -> None:
         obj.clear()
         for key, value in content:
             obj[key] = value
-    elif isinstance(obj, list | set | deque):
+    elif isinstance(obj, set):
         obj.clear()
-        (obj.update if isinstance(obj, set) else obj.extend)(content)
+        obj.update(content)
+    elif isinstance(obj, list | deque):
+        obj.clear()
+        obj.extend(content)
     else:
         for name in state_of(obj).keys() - content.keys():
             del vars(obj)[name]
-        own_way = getattr(obj, "__setstate__", None) if isinstance(obj, Callback) else None
-        (own_way or vars(obj).update)({name: value for name, value in content.items() if value is not NotImplemented})
+        attributes = {name: value for name, value in content.items() if value is not NotImplemented}
+        if isinstance(obj, Callback) and hasattr(obj, "__setstate__"):
+            obj.__setstate__(attributes)
+        else:
+            vars(obj).update(attributes)
 
 
-def _sendable(obj: Any, content: Any, homes: dict[int, int]) -> Any:
-    """`content`, less whatever cannot be pickled; that keeps its old value at home."""
+def _sendable(obj: Any, content: Any, places: dict[int, int]) -> Any:
+    """`content`, less whatever cannot be pickled; that keeps its old value in the parent."""
 
-    def travels(value: Any, name: str) -> bool:
+    def can_send(value: Any, name: str) -> bool:
         try:
-            _Returner(None, homes).dump(value)
+            _StateSerializer(None, places).dump(value)
         except Exception as error:
             warnings.warn(f"{name} cannot be sent back from the worker: {error}", stacklevel=1)
             return False
@@ -167,7 +173,7 @@ def _sendable(obj: Any, content: Any, homes: dict[int, int]) -> Any:
 
     if isinstance(content, dict):
         return {
-            name: value if travels(value, f"{type(obj).__name__}.{name}") else NotImplemented
+            name: value if can_send(value, f"{type(obj).__name__}.{name}") else NotImplemented
             for name, value in content.items()
         }
-    return content if travels(content, f"A {type(obj).__name__}") else None
+    return content if can_send(content, f"A {type(obj).__name__}") else None

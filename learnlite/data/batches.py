@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from ..base.device import move
+
 
 def map_leaves(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """Rebuild `tree` with `fn` applied to each leaf, and to the matching leaves of `others`."""
@@ -45,16 +47,14 @@ def leaves(tree: Any) -> list[Any]:
 
 
 def to_device(tree: Any, device: torch.device) -> Any:
-    """Move a batch; copies to a GPU are pinned so that the host need not wait for them."""
+    """Move a batch: its tensors, and whatever else has a `to` method."""
 
-    def move(leaf: Any) -> Any:
-        if not isinstance(leaf, Tensor):
-            return leaf.to(device) if hasattr(leaf, "to") else leaf
-        if device.type == "cuda" and leaf.is_cpu and leaf.layout == torch.strided:
-            return (leaf.contiguous() if 0 in leaf.stride() else leaf).pin_memory().to(device, non_blocking=True)
-        return leaf.to(device)
+    def move_leaf(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return move(leaf, device)
+        return leaf.to(device) if hasattr(leaf, "to") else leaf
 
-    return map_leaves(move, tree)
+    return map_leaves(move_leaf, tree)
 
 
 def cpu_copy(tree: Any) -> Any:

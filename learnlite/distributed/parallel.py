@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..base.device import check_gpu
 from ..data.batches import count_items, map_leaves
 from ..loop.job import Job, swapped
 from ..loop.strategy import Replica, carried_state
 from ..scores.losses import Mean, Sum, weigh
-from .launch.group import check_gpu
 from .trainer import GpuIds, Trainer, listed_gpus
 from .wrappers import Forwarding
 

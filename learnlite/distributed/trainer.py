@@ -12,6 +12,7 @@ import torch.distributed as dist
 from fastcore.basics import listify
 from torch import nn
 
+from ..base.device import check_gpu
 from ..base.torch_private import DDP_OPTIONS, BatchNorm
 from ..data.shard import Shard
 from ..loop.callback import LearnerCallback, suggest
@@ -68,7 +69,7 @@ class DistributedTrainer(Trainer):
             raise TypeError(f"Neither to_distributed nor DDP has an option {name!r}. {suggest(name, known)}")
         self.on_gpu = torch.cuda.is_available() and (bool(gpus) or learn.device.type == "cuda")
         for gpu in () if group.in_launch() else gpus or range(nprocs or 0) if self.on_gpu else gpus:
-            group.check_gpu(gpu)
+            check_gpu(gpu)
         if gpus and not self.on_gpu and group.rank_distrib() == 0:
             warnings.warn("CUDA is not available, so the GPU ids stand for CPU ranks over gloo.", stacklevel=3)
         super().__init__(learn)

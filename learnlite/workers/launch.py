@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from ..base.device import check_gpu
 from ..base.signals import handling
 from ..distributed.launch import group
 from ..distributed.launch.launchers import LOOPBACK, Launch
@@ -39,7 +40,7 @@ def launch(
     if (nnodes > 1 and not master) or not (port or "0").isdecimal():
         raise ValueError(f'With several nodes, pass master="host:port", the address of node 0; got {master!r}.')
     gpus: list[int | None] = [i if torch.cuda.is_available() else None for i in range(nprocs)]
-    group.check_gpu(nprocs - 1)
+    check_gpu(nprocs - 1)
     launches = [
         Launch("launch", node_rank * nprocs + i, nnodes * nprocs, i, host, int(port or 29500), one_node=nnodes == 1)
         for i in range(nprocs)

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from ...base.device import check_gpu
 from ...base.torch_private import default_store
 from ..comm.world import GroupWorld, RankFailure, joined
 from .launchers import Launch, detect, loopback_interface
@@ -35,13 +36,6 @@ def rank_distrib() -> int:
 def num_distrib() -> int:
     """The number of ranks; 0 outside a launcher."""
     return dist.get_world_size() if dist.is_initialized() else launch.size if (launch := detect()) else 0
-
-
-def check_gpu(gpu: int) -> None:
-    """Refuse a GPU id that cannot exist. Without CUDA, any other stands for a CPU rank."""
-    count = torch.cuda.device_count()
-    if gpu < 0 or (count and gpu >= count):
-        raise ValueError(f"There is no GPU {gpu}: ids count from 0, and this process sees {count} GPU(s).")
 
 
 def choose_gpu(gpu: int | None) -> torch.device:

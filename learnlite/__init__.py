@@ -9,7 +9,8 @@ __version__ = "0.1.0"
 _NAMES = {
     "checkpoint.callback": "Checkpoint",
     "callbacks.gradients": "Accumulate ClipGrad",
-    "callbacks.progress": "ShowGraph TensorBoard",
+    "callbacks.progress": "ShowGraph",
+    "callbacks.tensorboard": "TensorBoard",
     "callbacks.recorder": "Recorder",
     "callbacks.schedules": "Schedule",
     "callbacks.trackers": "EarlyStopping StopOnNaN",

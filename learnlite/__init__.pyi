@@ -1,8 +1,9 @@
 from .base.world import World as World
 from .callbacks.gradients import Accumulate as Accumulate, ClipGrad as ClipGrad
-from .callbacks.progress import ShowGraph as ShowGraph, TensorBoard as TensorBoard
+from .callbacks.progress import ShowGraph as ShowGraph
 from .callbacks.recorder import Recorder as Recorder
 from .callbacks.schedules import Schedule as Schedule
+from .callbacks.tensorboard import TensorBoard as TensorBoard
 from .callbacks.trackers import EarlyStopping as EarlyStopping, StopOnNaN as StopOnNaN
 from .checkpoint.best import SaveBest as SaveBest
 from .checkpoint.callback import Checkpoint as Checkpoint

@@ -1,6 +1,7 @@
 """`Learner`: the front door."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -8,32 +9,41 @@ from typing import Any, Self, TypeVar
 
 import torch
 from fastcore.basics import listify
+from torch import nn
+from torch.optim import Optimizer
 
+from .base.device import default_device
+from .base.swapping import swapped
+from .base.world import World
 from .callbacks.finder import LRFinder
 from .callbacks.progress import Progress
 from .callbacks.recorder import Recorder
-from .callbacks.schedules import OneCycle, Schedule
-from .checkpoint import files as saving
+from .callbacks.schedules import OneCycle
+from .checkpoint import files
 from .checkpoint.callback import Checkpoint
-from .data.bunch import Loader, check_loader
-from .data.plan import generators, sampler_chain
+from .data.bunch import DataBunch, Loader, check_loader
+from .data.shard import Shard
 from .distributed.comm.world import DEFAULT_TIMEOUT
 from .distributed.launch import group
 from .distributed.parallel import ParallelTrainer
 from .distributed.recorder import DistributedRecorder
-from .distributed.trainer import DistributedTrainer, GpuIds, Trainer
-from .loop.callback import Callback, check_callback
-from .loop.job import swapped
-from .loop.optimizers import LearningRate
-from .loop.run import Loop
-from .workers.launch import run_on_workers
+from .distributed.trainer import DistributedTrainer, GpuIds, Trainer, trainer_among
+from .loop.callback import Callback
+from .loop.events import check_callback
+from .loop.groups import Layers, LearningRate
+from .loop.optimizers import Optimizers
+from .loop.run import Run
+from .loop.state import Kind, State
+from .loop.steps import ComputeLoss, OptFunc, Step, first_loss
+from .loop.strategy import Strategy
+from .workers.learners import run_learner_on_workers, with_patches
 from .workers.template import warm_up
 
 T = TypeVar("T")
 Callbacks = Sequence[Callback] | Callback | None
 
 
-class Learner(Loop):
+class Learner:
     """Trains `model` on `data`, in one process or on many.
 
     - `opt_func`: a torch optimizer class or partial; `wd=None` leaves its own weight decay.
@@ -42,11 +52,114 @@ class Learner(Loop):
     - `path`, `model_dir`: history goes under `path`, saved models and checkpoints under `path/model_dir`.
     - `callbacks`: instances, kept from fit to fit. `callback_fns`: called with the learner at each fit.
     - `step`: a `Step`, `ClosureStep` or `Alternating`; by default the one that suits the optimizer.
-    - `seed`: fixes the item order and each rank's random streams; by default drawn from torch's generator.
+    - `seed`: fixes the item order and each rank's random numbers; by default drawn from torch's generator.
     - `device`: by default the model's GPU, else the current GPU, else the CPU. `silent`: no progress display.
     """
 
-    recorder: Recorder
+    recorder: Recorder  # of the latest fit
+
+    def __init__(
+        self,
+        data: DataBunch,
+        model: nn.Module,
+        opt_func: OptFunc = torch.optim.AdamW,
+        loss_func: Any = None,
+        metrics: Any = None,
+        *,
+        wd: float | None = None,
+        path: str | Path = ".",
+        model_dir: str | Path = "models",
+        callbacks: Callbacks = None,
+        callback_fns: Sequence[Callable[..., Callback]] | Callable[..., Callback] | None = None,
+        compute_loss: ComputeLoss | None = None,
+        step: Step | None = None,
+        seed: int | None = None,
+        device: str | int | torch.device | None = None,
+        silent: bool = False,
+    ) -> None:
+        if not isinstance(data, DataBunch):
+            raise TypeError(f"data must be a DataBunch, not {type(data).__name__}: use DataBunch(train_dl, valid_dl).")
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be an instance of torch.nn.Module, not {model!r}.")
+        if isinstance(opt_func, Optimizer):
+            raise TypeError("opt_func must be an optimizer class or partial. Assign a ready one to learn.opt.")
+        self.data, self.model, self.opt_func, self.loss_func = data, model, opt_func, loss_func
+        self.metrics: list[Any] = [metrics] if callable(metrics) else list(listify(metrics))
+        self.wd, self.path, self.model_dir = wd, Path(path).expanduser(), model_dir
+        self.callbacks: list[Callback] = list(listify(callbacks))
+        self.callback_fns: list[Callable[..., Callback]] = list(listify(callback_fns))
+        self.compute_loss, self.step, self.silent = compute_loss, step, silent
+        self.seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else int(seed)
+        self.seed_given = seed is not None
+        self._world = World(default_device(model) if device is None else torch.device(device))
+        self._run: Run | None = None
+        self._optimizers = Optimizers(self)
+        self.amp_dtype: torch.dtype | None = None
+        self.compile_options: dict[str, Any] | None = None
+        self.epochs_seen = 0  # over all fits: it keeps each epoch's order new
+        self.passes_done = 0  # so that each `get_preds` draws new random numbers
+        self.fits_done = 0
+        self.checkpoint_run: str | None = None
+
+    @property
+    def at_work(self) -> bool:
+        """Whether a fit, `validate` or `get_preds` is running."""
+        return self._run is not None
+
+    @property
+    def current_run(self) -> Run:
+        """The fit, `validate` or `get_preds` that is running."""
+        if self._run is None:
+            raise AttributeError("The learner has a run and a state only during a fit, validate or get_preds.")
+        return self._run
+
+    @property
+    def state(self) -> State:
+        """Where the current run is: what hooks receive as arguments."""
+        return self.current_run.state
+
+    @property
+    def world(self) -> World:
+        """The ranks at work; between runs, this process alone."""
+        return self._run.world if self._run else self._world
+
+    @property
+    def device(self) -> torch.device:
+        """Where this rank computes."""
+        return self.world.device
+
+    @device.setter
+    def device(self, device: str | int | torch.device) -> None:
+        self._world.device = torch.device(device)
+
+    @property
+    def bare_model(self) -> nn.Module:
+        """The user's own model, even while a trainer has wrapped it."""
+        return self._run.strategy.model if self._run else self.model
+
+    @property
+    def layer_groups(self) -> list[list[nn.Parameter]]:
+        """The parameters, as `split` has grouped them."""
+        return self.optimizers.layer_groups
+
+    @property
+    def optimizers(self) -> Optimizers:
+        """What manages `opts`: their rates, decay, accumulation and loss scaling."""
+        return self._optimizers
+
+    @property
+    def opts(self) -> list[Optimizer]:
+        """The optimizers: one, or one per turn of an `Alternating` step. They live on from fit to fit."""
+        return [each.opt for each in self.optimizers]
+
+    @property
+    def opt(self) -> Optimizer:
+        """The plain torch optimizer. Assign one to use it as it is, or `None` to start afresh."""
+        return self.opts[0]
+
+    @opt.setter
+    def opt(self, opt: Optimizer | None) -> None:
+        self.optimizers.assign(opt)
 
     def fit(
         self,
@@ -65,9 +178,11 @@ class Learner(Loop):
         chosen = self._fit_callbacks(callbacks, Progress())
         if resume and not any(isinstance(each, Checkpoint) for each in chosen):
             chosen.append(Checkpoint())
-        for checkpoint in (each for each in chosen if isinstance(each, Checkpoint)):
-            checkpoint.resume = resume
-        self._run(partial(self._fit, int(epochs), lr, wd), chosen)
+        wd = self.wd if wd is None else wd
+        for callback in chosen:
+            if isinstance(callback, Checkpoint):
+                callback.prepare(resume, lr, wd)
+        self._dispatch(partial(self._fit, int(epochs), lr, wd), chosen)
         self.fits_done += 1
 
     def fit_one_cycle(
@@ -95,7 +210,7 @@ class Learner(Loop):
         """Try rising rates, undo the training, and return a suggested rate. `learn.recorder.plot()` shows the curve."""
         finder = LRFinder(start_lr, end_lr, num_it, stop_div)
         chosen = [each for each in self._fit_callbacks(finder, Progress(table=False)) if each._in_lr_find]
-        self._run(partial(self._fit, 2**31, None, None), chosen)
+        self._dispatch(partial(self._fit, 2**31, None, self.wd), chosen)
         return self.recorder.suggestion
 
     def validate(self, dl: Loader | None = None, local: bool = False) -> list[float]:
@@ -104,9 +219,7 @@ class Learner(Loop):
         All ranks share the work and must call this; `local=True` does it all on the calling rank.
         """
         self._require_loss()
-        return self._pass(
-            lambda dl: [float(score.value) for score in self.run_validation(self.open_shard(dl))], dl, local
-        )
+        return self._evaluate(Kind.VALIDATE, Run.validate, dl, local)
 
     def get_preds(
         self, dl: Loader | None = None, activ: Callable[[Any], Any] | None = None, local: bool = False
@@ -115,7 +228,7 @@ class Learner(Loop):
 
         `dl` and `local` are as for `validate`. Without targets in the batches, the second is None.
         """
-        outputs, targets = self._pass(lambda dl: self.run_prediction(self.open_shard(dl, keep_all=True)), dl, local)
+        outputs, targets = self._evaluate(Kind.PREDICT, Run.predict, dl, local)
         return activ(outputs) if activ else outputs, targets
 
     def to_distributed(
@@ -175,15 +288,14 @@ class Learner(Loop):
         self.compile_options = options
         return self
 
-    def split(self, split_on: Any) -> Self:
+    def split(self, split_on: nn.Module | Layers | Callable[[nn.Module], nn.Module | Layers]) -> Self:
         """Form layer groups, from the modules at which new ones start, or from a list of modules per group.
 
         `split_on` may also be a function of the model that returns either.
         """
-        layers = (
-            split_on(self.bare_model) if callable(split_on) and not isinstance(split_on, torch.nn.Module) else split_on
-        )
-        self.regroup([layers] if isinstance(layers, torch.nn.Module) else list(layers))
+        if callable(split_on) and not isinstance(split_on, nn.Module):
+            split_on = split_on(self.bare_model)
+        self.optimizers.split([split_on] if isinstance(split_on, nn.Module) else list(split_on))
         return self
 
     def freeze_to(self, n: int) -> Self:
@@ -209,9 +321,9 @@ class Learner(Loop):
 
     def save(self, name: str | Path, with_opt: bool = True) -> Path:
         """Write the weights and the optimizer's state to `path/model_dir/name.pth`. Only rank 0 writes."""
-        path = saving.model_file(self, name)
-        write = partial(saving.write_file, path, saving.snapshot(self, with_opt))
-        trainer = _trainer(self.events.callbacks if self.at_work else self.callbacks)
+        path = files.model_file(self, name)
+        write = partial(files.write_file, path, files.snapshot(self, with_opt))
+        trainer = trainer_among(self._attached())
         if isinstance(trainer, DistributedTrainer) and group.num_distrib() > 1:
             trainer.join()
             group.once(f"save {name}", self.state.iteration if self.at_work else None, write, trainer.timeout)
@@ -221,12 +333,12 @@ class Learner(Loop):
 
     def load(self, name: str | Path, with_opt: bool = True) -> Self:
         """Load what `save` or `Checkpoint` wrote, a bare state dict, or fastai v1's weights."""
-        path = saving.model_file(self, name)
-        saving.restore(self, saving.read_file(path), path, with_opt)
+        path = files.model_file(self, name)
+        files.restore(self, files.read_file(path), path, with_opt)
         return self
 
     def _require_loss(self) -> None:
-        if self.loss_func is None and self.first_loss is None:
+        if self.loss_func is None and first_loss(self) is None:
             raise ValueError("There is no loss. Give Learner a loss_func, such as F.cross_entropy, or a compute_loss.")
         if isinstance(self.loss_func, type):
             raise TypeError(
@@ -241,70 +353,61 @@ class Learner(Loop):
             raise ValueError("The model has no trainable parameters. If it is frozen, call learn.unfreeze().")
         return [Recorder(self), progress, *self.callbacks, *(fn(self) for fn in self.callback_fns), *listify(extra)]
 
-    def _fit(self, epochs: int, lr: LearningRate, wd: float | None, callbacks: list[Callback], local: bool) -> None:
-        self.set_hyperparameters(lr, wd)
-        schedules = [type(each).__name__ for each in callbacks if isinstance(each, OneCycle | Schedule)]
-        settings = {"epochs": epochs, "lr": repr(lr), "wd": repr(self.wd if wd is None else wd), "schedule": schedules}
-        with swapped(self, fit_settings=settings), self.working(callbacks, epochs):
-            self.run_fit()
+    def _attached(self) -> Sequence[Callback]:
+        """The current run's callbacks, or between runs the learner's own."""
+        return self._run.events.callbacks if self._run else self.callbacks
 
-    def _pass(self, read: Callable[[Loader], T], dl: Loader | None, local: bool) -> T:
+    def _fit(self, epochs: int, lr: LearningRate, wd: float | None, callbacks: list[Callback]) -> None:
+        with self._new_run(State(Kind.FIT, epochs), callbacks) as run:
+            self.optimizers.configure(lr, wd)
+            run.strategy.bind_optimizers()
+            with run.active():
+                run.fit()
+
+    def _evaluate(self, kind: Kind, read: Callable[[Run, Shard], T], dl: Loader | None, local: bool) -> T:
         loader = self.data.valid_dl if dl is None else dl
         if loader is None:
             raise ValueError("There is no validation loader. Pass a loader as dl, or give the DataBunch one.")
         check_loader(loader, "dl")
         self.passes_done += 1
 
-        def work(callbacks: list[Callback], local: bool) -> T:
-            with self.working(callbacks, local=local):
-                return read(loader)
+        def work(callbacks: list[Callback]) -> T:
+            with self._new_run(State(kind), callbacks, local) as run, run.active():
+                return read(run, run.loaders.open(loader, keep_all=kind is Kind.PREDICT))
 
-        callbacks = self.events.callbacks if self.at_work else self.callbacks
         # These keep the books of a fit, of which this pass is no part.
-        return self._run(
-            work, [each for each in callbacks if not isinstance(each, Recorder | Progress | Checkpoint)], local
-        )
+        callbacks = [each for each in self._attached() if not isinstance(each, Recorder | Progress | Checkpoint)]
+        if local:
+            callbacks = [each for each in callbacks if not isinstance(each, Trainer)]
+        return self._dispatch(work, callbacks)
 
-    def _run(self, work: Callable[[list[Callback], bool], T], callbacks: list[Callback], local: bool = False) -> T:
+    def _dispatch(self, work: Callable[[list[Callback]], T], callbacks: list[Callback]) -> T:
         """The one place that decides where work runs: in this process, or on ranks started for it."""
         for callback in callbacks:
             check_callback(callback)
             callback.learn = self
-        callbacks = sorted(
-            (each for each in callbacks if not (local and isinstance(each, Trainer))), key=lambda each: each._order
-        )
-        trainer = _trainer(callbacks)
-        gpus = trainer.ranks_to_start() if isinstance(trainer, DistributedTrainer) and not self.at_work else []
-        if not gpus:
-            return work(callbacks, local)
-        loaders = [self.data.train_dl, self.data.valid_dl]
-        orders = [part for loader in loaders for part in (*generators(loader), *sampler_chain(loader))]
-        fixed = [self.world, *loaders, self.data.test_dl, self.data.train_ds, self.data.valid_ds]
-        patches = {name: value for name, value in vars(Learner).items() if value is not _UNPATCHED.get(name)}
-        named = {"learn": self, **{type(each).__name__: each for each in callbacks}, "The call": work}
-        return run_on_workers(
-            partial(_with_patches, patches, partial(work, callbacks, local)),
-            gpus,
-            named,
-            [self, *callbacks, *orders],
-            [x for x in fixed if x is not None],
-        )
+        callbacks = sorted(callbacks, key=lambda each: each._order)
+        trainer = trainer_among(callbacks)
+        if isinstance(trainer, DistributedTrainer) and not self.at_work and (gpus := trainer.ranks_to_start()):
+            patched = with_patches(Learner, _UNPATCHED, partial(work, callbacks))
+            return run_learner_on_workers(self, callbacks, patched, gpus)
+        return work(callbacks)
+
+    @contextmanager
+    def _new_run(self, state: State, callbacks: list[Callback], local: bool = False) -> Iterator[Run]:
+        """Choose the strategy, and make a run on it the current one for the length of a block."""
+        outer, trainer = self._run, trainer_among(callbacks)
+        with ExitStack() as stack:
+            if outer and not local:
+                strategy = outer.strategy
+            elif trainer:
+                strategy = stack.enter_context(trainer.strategy(state))
+            else:
+                strategy = Strategy(self, World(self.device))
+                stack.enter_context(swapped(self, "model", self.bare_model))
+            run = Run(strategy, callbacks, state, outer)
+            stack.enter_context(swapped(self, "_run", run))
+            yield run
 
 
 _UNPATCHED = dict(vars(Learner))
-
-
-def _with_patches(patches: dict[str, Any], work: Callable[[], T]) -> T:
-    """Ranks import this module afresh, without the methods that `fastcore.patch` has added."""
-    for name, value in patches.items():
-        setattr(Learner, name, value)
-    return work()
-
-
-def _trainer(callbacks: Sequence[Callback]) -> Trainer | None:
-    trainers = [each for each in callbacks if isinstance(each, Trainer)]
-    if len(trainers) > 1:
-        raise ValueError(
-            "There are two trainers among the callbacks. Use to_distributed or to_parallel, which replace each other."
-        )
-    return trainers[0] if trainers else None

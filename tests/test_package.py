@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -16,10 +17,29 @@ LAYERS = "history base data scores loop callbacks checkpoint distributed workers
 SOURCES = {path.relative_to(PACKAGE): ast.parse(path.read_text("utf-8")) for path in PACKAGE.rglob("*.py")}
 
 
+def without_type_imports(node):
+    """All nodes but those under `if TYPE_CHECKING`, where lower layers name `Learner` for mypy."""
+    if not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        yield node
+        for child in ast.iter_child_nodes(node):
+            yield from without_type_imports(child)
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    imports = {}
+    for path, tree in SOURCES.items():
+        imports[path] = set()
+        for node in without_type_imports(tree):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                source = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+                imports[path] |= {Path(f"{source}.py"), *(source / f"{alias.name}.py" for alias in node.names)}
+    assert set(SOURCES) <= set(TopologicalSorter(imports).static_order())
+
+
 def test_imports_point_one_way():
     for path, tree in SOURCES.items():
         layer = LAYERS.index(Path(path.parts[0]).stem)
-        for node in ast.walk(tree):
+        for node in without_type_imports(tree):
             if isinstance(node, ast.ImportFrom) and node.level == len(path.parts):
                 assert LAYERS.index(node.module.split(".")[0]) < layer, f"{path} imports {node.module}"
             if isinstance(node, ast.Import | ast.ImportFrom):

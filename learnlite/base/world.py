@@ -50,6 +50,11 @@ class World:
         """Wait until every rank is here."""
         self.union(0, what)
 
+    def any_of(self, flags: Sequence[bool], what: str) -> list[bool]:
+        """For each of `flags`, whether it is true on any rank."""
+        raised = self.union(sum(flag << i for i, flag in enumerate(flags)), what)
+        return [bool(raised >> i & 1) for i in range(len(flags))]
+
     def union(self, bits: int, what: str) -> int:
         """The bitwise or of `bits` over all ranks."""
         return bits

@@ -1,18 +1,15 @@
 """The learning-rate finder."""
 
-import copy
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import contextmanager
 
 import numpy as np
 
-from ..data.batches import cpu_copy
-from ..data.plan import generators
+from ..base.world import Number
 from ..history.curves import smoothed
 from ..loop.callback import Callback, Changes
-from ..loop.job import swapped
+from ..loop.parts import modes_kept, undone
 
 
 class LRFinder(Callback):
@@ -23,44 +20,29 @@ class LRFinder(Callback):
     def __init__(self, start_lr: float, end_lr: float, num_it: int, stop_div: bool) -> None:
         if not 0 < start_lr < end_lr or num_it < 2:
             raise ValueError("lr_find needs 0 < start_lr < end_lr, and num_it of 2 or more.")
-        self.rates, self.stop_div = np.geomspace(start_lr, end_lr, num_it).tolist(), stop_div
-        self.done, self.average, self.best = 0, 0.0, math.inf
+        self.rates = np.geomspace(start_lr, end_lr, num_it).tolist()
+        self.stop_div = stop_div
+        self.done = 0  # updates
+        self.average = 0.0  # of the loss, moving
+        self.best = math.inf
 
     @contextmanager
     def around(self, fitting: bool) -> Iterator[None]:
-        learn = self.learn
-        weights = [(module, cpu_copy(module.state_dict())) for module in learn.modules().values()]
-        layers = [(module, module.training) for module in learn.bare_model.modules()]
-        trainable = [(p, p.requires_grad) for p in learn.bare_model.parameters()]
-        optimizers = [(opt, cpu_copy(opt.state_dict())) for opt in learn.opts]
-        orders = [(generator, generator.get_state()) for generator in generators(learn.data.train_dl)]
-        callbacks = []
-        for callback in (each for each in learn.callbacks if hasattr(type(each), "load_state_dict")):
-            with suppress(AttributeError):  # it makes its state at train begin
-                callbacks.append((callback, copy.deepcopy(callback.state_dict())))
-        try:
-            with swapped(learn, epochs_seen=learn.epochs_seen, scalers=copy.deepcopy(learn.scalers)):
-                yield
-        finally:
-            for owner, state in *weights, *optimizers, *callbacks:
-                owner.load_state_dict(state)
-            for module, training in layers:
-                module.training = training
-            for p, wanted in trainable:
-                p.requires_grad = wanted
-            for generator, state in orders:
-                generator.set_state(state)
+        with undone(self.learn.current_run), modes_kept(self.learn.bare_model):
+            yield
 
     def on_train_begin(self, **_: object) -> Changes:
         return {"skip_validate": True}
 
     def on_batch_begin(self, train: bool, **_: object) -> None:
-        for opt in self.learn.opts if train else ():
+        if not train:
+            return
+        for opt in self.learn.opts:
             for group in opt.param_groups:
                 group["lr"] = self.rates[self.done]
 
-    def on_batch_end(self, train: bool, batch_loss: Any, **_: object) -> Changes:
-        if not train or self.learn.gradients[0].window:
+    def on_batch_end(self, train: bool, batch_loss: Number, **_: object) -> Changes:
+        if not train or self.learn.optimizers.accumulating:
             return None
         self.done += 1
         self.average = 0.8 * self.average + 0.2 * float(batch_loss)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from torch.nn.utils import clip_grad_norm_
 
 from ..loop.callback import Callback
-from ..loop.optimizers import parameters_of
+from ..loop.groups import parameters_of
 
 
 class Accumulate(Callback):
@@ -23,7 +23,7 @@ class Accumulate(Callback):
     @contextmanager
     def around(self, fitting: bool) -> Iterator[None]:
         if fitting:
-            self.learn.accumulate = self.n
+            self.learn.optimizers.accumulate = self.n
         yield
 
 

@@ -1,25 +1,26 @@
-"""The record of a fit."""
+"""`learn.recorder`: fills the record of a fit, and shows it as lists, a `History` and plots."""
 
-import uuid
-from array import array
-from datetime import UTC, datetime
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import repeat
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 
-from ..base.world import Number
-from ..history.files import PER_BATCH, PER_EPOCH, TIMINGS
+from ..history.files import TIMINGS
 from ..history.history import History, mean_loss, named_timings
 from ..history.names import score_names
 from ..loop.callback import LearnerCallback
-from ..loop.run import Loop
+from ..loop.record import Record
 from ..scores.metrics import metric_name
+from ..scores.scoring import Score
 
-MERGED = ("merged_losses", "merged_metrics")
-MAX_PENDING = 10_000
-"""How many batches' losses may wait on a GPU before they are fetched."""
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+    from ..learner import Learner
 
 
 class Recorder(LearnerCallback):
@@ -30,18 +31,16 @@ class Recorder(LearnerCallback):
 
     _order = -10
     _raises_flags = False
-    learn: Loop
 
-    def __init__(self, learn: Loop) -> None:
+    def __init__(self, learn: "Learner") -> None:
         super().__init__(learn)
         self.silent = learn.silent
         self.score_names = score_names(map(metric_name, learn.metrics))
-        self.run_id = uuid.uuid4().hex
-        self.started = datetime.now(UTC).isoformat(timespec="seconds")
+        self.record = Record()
+        self.ranks = 1
+        self.status = "running"
         self.suggestion: float | None = None  # set by `lr_find`
-        self._tables = {name: array("d") for name in (*PER_BATCH, *PER_EPOCH, *MERGED)}
-        self._pending: list[tuple[Number, ...]] = []
-        self._lists: dict[str, list[float]] = {"merged_losses": [], "lrs": []}
+        self._lists: dict[str, list[float]] = {"train/loss": [], "lr": []}
 
     @property
     def names(self) -> list[str]:
@@ -51,12 +50,12 @@ class Recorder(LearnerCallback):
     @property
     def losses(self) -> list[float]:
         """The raw loss of each training batch."""
-        return self._as_list("merged_losses")
+        return self._as_list("train/loss")
 
     @property
     def lrs(self) -> list[float]:
         """The learning rate of each training batch, in the last layer group."""
-        return self._as_list("lrs")
+        return self._as_list("lr")
 
     @property
     def val_losses(self) -> list[float]:
@@ -71,83 +70,71 @@ class Recorder(LearnerCallback):
     @property
     def history(self) -> History:
         """The same as a `History`, with named columns."""
-        tables = self.tables()
-        timings = named_timings(np.reshape(tables["timings"], (-1, len(TIMINGS))))
-        run = {
-            "names": self.score_names,
-            "world_size": vars(self).get("ranks", 1),
-            "status": vars(self).get("status", "running"),
-        }
-        return History(run, np.array(tables["merged_losses"]), self._scores(), np.array(tables["lrs"]), timings)
+        merged = self.record.merged
+        run = {"names": self.score_names, "world_size": self.ranks, "status": self.status}
+        losses, rates = np.array(merged["train/loss"].values), np.array(merged["lr"].values)
+        return History(run, losses, self._scores(), rates, named_timings(self.timings()))
 
-    def tables(self) -> "dict[str, array[float]]":
-        """All values so far, row after row: this rank's own as its files hold them, and the merged ones."""
-        if self._pending:
-            scores = torch.stack(
-                [
-                    torch.as_tensor(x, dtype=torch.float64, device=self.learn.device)
-                    for row in self._pending
-                    for x in row
-                ]
-            )
-            self._pending = []
-            for row in scores.view(-1, 3).tolist():
-                self._append_loss(*row)
-        return self._tables
+    def timings(self, start: int = 0) -> np.ndarray:
+        """This rank's timings from epoch `start` on: a row per epoch, with the columns of the history files."""
+        columns = [self.record.own[f"time/{name}"] for name in TIMINGS[1:]]
+        return np.column_stack([columns[0].steps[start:], *(column.values[start:] for column in columns)])
 
     def latest_row(self) -> list[float]:
         """The latest epoch's line of the table."""
-        timings, width = self._tables["timings"], len(TIMINGS)
-        start = int(timings[-2 * width]) if len(timings) > width else 0
-        train_loss = mean_loss(self._tables["merged_losses"][start:])
-        return [
-            len(timings) // width - 1,
-            train_loss,
-            *self._tables["merged_metrics"][-len(self.score_names) :],
-            timings[1 - width],
-        ]
+        merged, seconds = self.record.merged, self.record.own["time/seconds"]
+        start = seconds.steps[-2] if len(seconds) > 1 else 0
+        train_loss = mean_loss(merged["train/loss"].values[start:])
+        scores = [merged[f"valid/{name}"].values[-1] for name in self.score_names]
+        return [len(seconds) - 1, train_loss, *scores, seconds.values[-1]]
+
+    @contextmanager
+    def around(self, fitting: bool) -> Iterator[None]:
+        self.record = self.learn.current_run.record
+        yield
 
     def on_train_begin(self, **_: object) -> None:
         self.silent = self.silent or self.learn.world.rank != 0
         self.ranks = self.learn.world.size
 
     def on_epoch_begin(self, **_: object) -> None:
+        run = self.learn.current_run
         self._began = self._trained = perf_counter()
-        self._items, self._waits = 0, (self.learn.data_wait, self.learn.world.waited)
+        self._items = 0
+        self._data_wait, self._rank_wait = run.data_wait, run.world.waited
 
-    def on_batch_end(self, train: bool, n_items: int, **_: object) -> None:
-        if not train:
-            return
-        score = self.learn.score
-        if isinstance(score.value, float) and not self._pending:
-            self._append_loss(score.value, score.own, score.share)
-        else:
-            self._pending.append((score.value, score.own, score.share))
-        self._tables["lrs"].append(self.learn.rate)
-        self._items += n_items
-        self._trained = perf_counter()
-        if len(self._pending) >= MAX_PENDING:
-            self.tables()
+    def on_batch_end(self, train: bool, n_items: int, iteration: int, **_: object) -> None:
+        if train:
+            run = self.learn.current_run
+            self.record.add("train/loss", iteration, run.batch_score)
+            self.record.merged["lr"].add(iteration, run.batch_rate)
+            self._items += n_items
+            self._trained = perf_counter()
 
-    def on_epoch_end(self, **_: object) -> None:
-        tables, learn = self.tables(), self.learn
-        for score in learn.scores:
-            for table, value in (
-                ("merged_metrics", score.value),
-                ("metrics", score.own),
-                ("metric_weights", score.share),
-            ):
-                tables[table].append(float(value))
-        times = perf_counter() - self._began, self._trained - self._began
-        waits = learn.data_wait - self._waits[0], learn.world.waited - self._waits[1]
-        tables["timings"].extend([len(tables["losses"]), *times, self._items, *waits])
+    def on_epoch_end(self, iteration: int, **_: object) -> None:
+        run = self.learn.current_run
+        for name, score in zip(self.score_names, run.scores or repeat(Score())):
+            self.record.add(f"valid/{name}", iteration, score)
+        timings = {
+            "seconds": perf_counter() - self._began,
+            "train_seconds": self._trained - self._began,
+            "items": self._items,
+            "data_wait": run.data_wait - self._data_wait,
+            "rank_wait": run.world.waited - self._rank_wait,
+        }
+        for name, value in timings.items():
+            self.record.own[f"time/{name}"].add(iteration, value)
 
     def on_train_end(self, exception: BaseException | None, **_: object) -> None:
-        self.tables()
-        stopped = isinstance(exception, KeyboardInterrupt | SystemExit)
-        self.status = "finished" if exception is None else "interrupted" if stopped else "failed"
+        self.record.fetch()
+        if exception is None:
+            self.status = "finished"
+        elif isinstance(exception, KeyboardInterrupt | SystemExit):
+            self.status = "interrupted"
+        else:
+            self.status = "failed"
 
-    def plot_losses(self, ax: Any = None) -> Any:
+    def plot_losses(self, ax: "Axes | None" = None) -> "Figure":
         """Plot the training and validation losses, and return the figure."""
         from ..history import plots
 
@@ -155,7 +142,7 @@ class Recorder(LearnerCallback):
         plots.draw_losses(axes[0], self.history)
         return figure
 
-    def plot_metrics(self, ax: Any = None) -> Any:
+    def plot_metrics(self, ax: "Axes | None" = None) -> "Figure":
         """Plot each metric, or the validation loss if there is none, and return the figure."""
         from ..history import plots
 
@@ -165,7 +152,7 @@ class Recorder(LearnerCallback):
             plots.draw_metric(each, history, name)
         return figure
 
-    def plot_lr(self, ax: Any = None) -> Any:
+    def plot_lr(self, ax: "Axes | None" = None) -> "Figure":
         """Plot the learning rate, and return the figure."""
         from ..history import plots
 
@@ -173,7 +160,7 @@ class Recorder(LearnerCallback):
         plots.draw_rates(axes[0], self.history)
         return figure
 
-    def plot(self, ax: Any = None) -> Any:
+    def plot(self, ax: "Axes | None" = None) -> "Figure":
         """After `lr_find`, plot the loss against the learning rate, and return the figure."""
         from ..history import plots
 
@@ -181,16 +168,11 @@ class Recorder(LearnerCallback):
         plots.draw_finder(axes[0], self.history, self.suggestion)
         return figure
 
-    def _append_loss(self, merged: Any, own: Any, share: Any) -> None:
-        self._tables["merged_losses"].append(merged)
-        self._tables["losses"].append(own)
-        self._tables["weights"].append(share)
-
     def _scores(self) -> np.ndarray:
-        return np.array(self._tables["merged_metrics"]).reshape(-1, len(self.score_names))
+        return np.column_stack([self.record.merged[f"valid/{name}"].values for name in self.score_names])
 
-    def _as_list(self, table: str) -> list[float]:
+    def _as_list(self, name: str) -> list[float]:
         # Lists take four times the memory, so they are built only when asked for, and only what is new.
-        values = self._lists[table]
-        values.extend(self.tables()[table][len(values) :])
+        values = self._lists[name]
+        values.extend(self.record.merged[name].values[len(values) :])
         return values

@@ -8,38 +8,25 @@ from typing import Any, Literal
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..loop.callback import Callback
-from ..loop.optimizers import UNSCHEDULED, end_schedule
 from .trackers import Monitor
-
-SCHEDULED = ("lr", "momentum", "betas")
-
-
-def _unscheduled(group: dict[str, Any]) -> Any:
-    """The group's settings without a schedule. They are noted in the group, so that saved files have them too."""
-    if UNSCHEDULED not in group:
-        group[UNSCHEDULED] = {key: group[key] for key in SCHEDULED if key in group}
-    return group[UNSCHEDULED]
 
 
 class _Scheduling(Callback):
     _raises_flags = _in_lr_find = False
 
     def on_train_begin(self, **_: object) -> None:
-        for group in self._groups():
-            _unscheduled(group)
+        for optimizer in self.learn.optimizers:
+            optimizer.begin_schedule()
 
     def on_train_end(self, **_: object) -> None:
-        for opt in self.learn.opts:
-            end_schedule(opt)
-
-    def _groups(self) -> list[dict[str, Any]]:
-        return [group for opt in self.learn.opts for group in opt.param_groups]
+        for optimizer in self.learn.optimizers:
+            optimizer.end_schedule()
 
     def _updates_per_epoch(self) -> int:
-        batches = self.learn.shard(train=True).n_steps
+        batches = self.learn.current_run.loaders.train.n_steps
         if batches is None:
             raise ValueError("This schedule needs the number of steps. Give the dataset or sampler a __len__.")
-        return math.ceil(batches / self.learn.accumulate)
+        return math.ceil(batches / self.learn.optimizers.accumulate)
 
 
 class Schedule(_Scheduling):
@@ -64,9 +51,8 @@ class Schedule(_Scheduling):
         options = {}
         total = inspect.signature(self.scheduler).parameters.get("total_steps")
         if total and total.default in (total.empty, None):
-            options["total_steps"] = self.learn.state.n_epochs * (
-                self._updates_per_epoch() if self.per == "step" else 1
-            )
+            per_epoch = self._updates_per_epoch() if self.per == "step" else 1
+            options["total_steps"] = self.learn.state.n_epochs * per_epoch
         self.schedulers = [self.scheduler(opt, **options) for opt in self.learn.opts]
         if isinstance(self.schedulers[0], ReduceLROnPlateau):
             if self.per == "step":
@@ -78,7 +64,9 @@ class Schedule(_Scheduling):
             self.schedulers[turn].step()
 
     def on_epoch_end(self, **_: object) -> None:
-        for scheduler in self.schedulers if self.per == "epoch" else ():
+        if self.per != "epoch":
+            return
+        for scheduler in self.schedulers:
             if not isinstance(scheduler, ReduceLROnPlateau):
                 scheduler.step()
             elif (score := self.monitor.read(self.learn)) is not None:
@@ -114,21 +102,30 @@ class OneCycle(_Scheduling):
         if not train:
             return
         per_epoch = self._updates_per_epoch()
-        last, peak = n_epochs * per_epoch - 1, self.pct_start * n_epochs * per_epoch - 1
-        step = min(last, epoch * per_epoch + num_batch // self.learn.accumulate - self.skipped)
-        rising = step < peak
-        way = step / peak if rising else (step - peak) / (last - peak) if last > peak else 0.0
-        height = (1 + math.cos(math.pi * (1 - way if rising else way))) / 2
-        floor = 1 / (self.div_factor if rising else self.final_div)
-        for group in self._groups():
-            base = _unscheduled(group)
-            group["lr"] = base["lr"] * (floor + (1 - floor) * height)
-            if self.moms:
-                momentum = self.moms[0] + (self.moms[1] - self.moms[0]) * height
-                if "betas" in group:
-                    group["betas"] = (momentum, *group["betas"][1:])
-                elif base.get("momentum"):
-                    group["momentum"] = momentum
+        done = epoch * per_epoch + num_batch // self.learn.optimizers.accumulate - self.skipped
+        height, floor = self._curve(done, n_epochs * per_epoch)
+        for optimizer in self.learn.optimizers:
+            optimizer.begin_schedule()  # a callback may have added a group
+            for index, group in enumerate(optimizer.opt.param_groups):
+                base = optimizer.unscheduled[index]
+                group["lr"] = base["lr"] * (floor + (1 - floor) * height)
+                if self.moms:
+                    momentum = self.moms[0] + (self.moms[1] - self.moms[0]) * height
+                    if "betas" in group:
+                        group["betas"] = (momentum, *group["betas"][1:])
+                    elif base.get("momentum"):
+                        group["momentum"] = momentum
+
+    def _curve(self, done: int, total: int) -> tuple[float, float]:
+        """The curve's height, from 0 to 1, and the share of the peak rate that height 0 stands for."""
+        last, peak = total - 1, self.pct_start * total - 1
+        step = min(last, done)
+        if step < peak:
+            from_peak, floor = 1 - step / peak, 1 / self.div_factor
+        else:
+            from_peak = (step - peak) / (last - peak) if last > peak else 0.0
+            floor = 1 / self.final_div
+        return (1 + math.cos(math.pi * from_peak)) / 2, floor
 
     def on_step_end(self, turn: int, skip_step: bool, **_: object) -> None:
         self.skipped += skip_step and turn == 0

@@ -1,10 +1,14 @@
 """Callbacks that watch a score. They see its value over all ranks, so all ranks decide alike."""
 
 import math
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from ..history.names import higher_is_better
-from ..loop.callback import Callback, Changes, suggest
+from ..loop.callback import Callback, Changes
+from ..loop.events import suggest
+
+if TYPE_CHECKING:
+    from ..learner import Learner
 
 Mode = Literal["auto", "min", "max"]
 
@@ -19,7 +23,7 @@ class Monitor:
         self.sign = 1 if mode == "max" or (mode == "auto" and higher_is_better(name)) else -1
         self.best: float | None = None
 
-    def check(self, learn: Any) -> None:
+    def check(self, learn: "Learner") -> None:
         """Refuse a score that this fit will never have."""
         known = learn.recorder.names[1:-1]
         if self.name not in known:
@@ -27,17 +31,18 @@ class Monitor:
         if self.name != "train_loss" and learn.data.valid_dl is None:
             raise ValueError(f"Monitoring {self.name} needs a validation set. Add one, or use monitor='train_loss'.")
 
-    def read(self, learn: Any) -> float | None:
+    def read(self, learn: "Learner") -> float | None:
         """The value for the epoch that has just ended, or None if its validation was skipped."""
-        if self.name != "train_loss" and not learn.validated:
+        if self.name != "train_loss" and learn.current_run.scores is None:
             return None
         return float(learn.recorder.latest_row()[learn.recorder.names.index(self.name)])
 
     def improves(self, value: float) -> bool:
         """Whether `value` is the new best. NaN never is."""
-        better = not math.isnan(value) if self.best is None else self.sign * (value - self.best) > self.min_delta
-        self.best = value if better else self.best
-        return better
+        if math.isnan(value) or (self.best is not None and not self.sign * (value - self.best) > self.min_delta):
+            return False
+        self.best = value
+        return True
 
 
 class Tracker(Callback):
@@ -85,7 +90,7 @@ class StopOnNaN(Callback):
     _in_lr_find = False
 
     def on_backward_end(self, turn: int, iteration: int, **_: object) -> Changes:
-        gradients = self.learn.gradients[turn]
+        gradients = self.learn.optimizers[turn].gradients
         if math.isfinite(gradients.objective):
             return None
         if not self.learn.recorder.silent:

@@ -9,7 +9,10 @@ from typing import Any
 
 from ..base.signals import handling
 from ..loop.callback import Callback
-from . import fit_state
+from ..loop.groups import LearningRate
+from ..loop.strategy import Mismatch
+from . import settings
+from .content import capture, require_loadable_callbacks, states_for
 from .files import DamagedFile, prepare_folder, read_everywhere, read_file, write_file
 
 
@@ -26,68 +29,100 @@ class Checkpoint(Callback):
         if (every_steps is not None and every_steps < 1) or keep < 1:
             raise ValueError(f"every_steps and keep must be 1 or more; got {every_steps} and {keep}.")
         self.every_steps, self.keep = every_steps, keep
-        self.resume = False  # set by `fit`
-        self.loaded: dict[str, Any] | None = None
+        self.resume = False
+        self.lr: LearningRate = None
+        self.wd: float | None = None
+        self.updates = 0
+        self.terminated = False
+
+    def prepare(self, resume: bool, lr: LearningRate, wd: float | None) -> None:
+        """Take the arguments of the coming fit."""
+        self.resume, self.lr, self.wd = resume, lr, wd
 
     @contextmanager
     def around(self, fitting: bool) -> Iterator[None]:
         if not fitting:
             yield
             return
-        learn, world = self.learn, self.learn.world
+        world = self.learn.world
         world.require_same({"Checkpoint(every_steps)": self.every_steps}, "Give every rank the same Checkpoint.")
-        self.settings, self.updates, self.terminated = fit_state.settings(learn), 0, False
-        *place, self.loaded = self._find() if world.rank == 0 else [None]
-        learn.checkpoint_run, self.folder, self.source = world.broadcast(place, what="rank 0 to read the checkpoint")
-        if self.source:
-            self.loaded = read_everywhere(world, self.source, self.loaded)
-        if self.loaded:
-            fit_state.check_settings(self.loaded, self.settings, self.source)
-            fit_state.restore_position(learn, self.loaded, self.source)
-            self.updates = self.loaded["fit"]["updates"]
+        self.settings = settings.describe(self.learn.current_run, self.lr, self.wd)
+        self.updates, self.terminated = 0, False
+        source = self._resume_if_asked()
         try:
             with handling(signal.SIGTERM, lambda: setattr(self, "terminated", True)):
                 yield
-        finally:
-            self.loaded = None
+        except Mismatch as error:
+            raise ValueError(f"{source} {error}.") from None
 
     def on_train_begin(self, **_: object) -> None:
-        fit_state.callback_states(self.learn)  # refuses now what could not be loaded later
-        if self.loaded:
-            fit_state.restore_all(self.learn, self.loaded, self.source)
-
-    def on_epoch_begin(self, **_: object) -> None:
-        # The other callbacks have just begun this epoch a second time, which must leave no trace.
-        if self.loaded and self.learn.resume_at:
-            fit_state.restore_all(self.learn, self.loaded, self.source)
-        self.loaded = None
+        require_loadable_callbacks(self.learn.current_run)
 
     def on_batch_end(self, train: bool, **_: object) -> None:
-        if any(gradients.window for gradients in self.learn.gradients):
+        if self.learn.optimizers.accumulating:
             return  # half-accumulated gradients differ from rank to rank
         self.updates += train
         due = train and self.every_steps and self.updates % self.every_steps == 0
         terminated = self.learn.world.union(self.terminated, "Checkpoint, which every rank needs")
         if due or terminated:
-            self._save("train" if train else "valid")
+            self._save()
         if terminated:
             self.learn.world.barrier("rank 0 to write the checkpoint")
             raise SystemExit(128 + signal.SIGTERM)
 
     def on_epoch_end(self, **_: object) -> None:
-        self._save("epoch")
+        self._save()
 
     def on_train_end(self, exception: BaseException | None, **_: object) -> None:
-        if exception is None and not self.learn.already_finished:
-            self._save("fit")
-        if exception is None and self.learn.world.any(self.terminated):
+        if exception is not None:
+            return
+        if not self.learn.current_run.position.already_finished:
+            self._save()
+        if self.learn.world.any(self.terminated):
             raise SystemExit(128 + signal.SIGTERM)
 
-    def _save(self, after: fit_state.Stage) -> None:
-        content = fit_state.capture(self.learn, after, self.settings, self.updates)
+    def state_dict(self) -> dict[str, Any]:
+        return {"updates": self.updates}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.updates = state["updates"]
+
+    def _resume_if_asked(self) -> Path | None:
+        """Choose this fit's folder, hand the run its checkpoint if there is one, and return that file."""
+        learn, run, world = self.learn, self.learn.current_run, self.learn.world
+        place: list[Any] = []
+        content = None
+        if world.rank == 0:
+            *place, content = self._find()
+        learn.checkpoint_run, self.folder, source = world.broadcast(place, what="rank 0 to read the checkpoint")
+        if source is None:
+            return None
+        content = read_everywhere(world, source, content)
+        settings.require_same(content["fit"]["settings"], self.settings, source)
+        run.resume(states_for(run, content))
+        if world.rank == 0:
+            self._announce(source, len(content["fit"]["ranks"]))
+        return source
+
+    def _announce(self, source: Path, ranks_then: int) -> None:
+        run = self.learn.current_run
+        if ranks_then != run.world.size:
+            print(
+                f"Resuming on {run.world.size} rank(s) from a checkpoint of {ranks_then}: "
+                "the global batch and random numbers may differ."
+            )
+        if self.learn.silent:
+            return
+        if run.position.already_finished:
+            print(f"Resuming from {source}: this fit had finished.")
+        else:
+            print(f"Resuming from {source}: epoch {run.state.epoch}, after {run.state.iteration} batches.")
+
+    def _save(self) -> None:
+        content = capture(self.learn.current_run, self.settings)
         if self.learn.world.rank != 0:
             return
-        path = self.folder / f"step-{content['fit']['iteration']:09}.pth"
+        path = self.folder / f"step-{content['fit']['parts']['position']['iteration']:09}.pth"
         write_file(path, content)
         older = [each for each in self._files(self.folder) if each < path]
         for stale in *older[self.keep - 1 :], *self.folder.glob(".*.partial"):

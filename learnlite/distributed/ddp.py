@@ -1,25 +1,30 @@
-"""A replica whose gradients DDP's reducer exchanges.
+"""The strategy whose gradients DDP's reducer exchanges.
 
 The reducer is armed just before backward, not by the wrapper's forward. So any code may compute the
 loss, any number of forward passes may come first, and no forward pass waits for another rank.
 """
 
+import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..base import torch_private as private
-from ..loop.job import Job, swapped
-from ..loop.strategy import Replica, Role, add_gradients
+from ..loop.strategy import Role, Strategy, add_gradients
 from .comm.same_host import SameHost
 from .comm.world import GroupWorld
-from .sameness import named_weights
+from .sameness import check_drift, named_weights, start_optimizers_equal
+from .sync_bn import synchronised_norms
 from .wrappers import Forwarding
+
+if TYPE_CHECKING:
+    from ..learner import Learner
 
 BUFFER_OPTIONS = ("broadcast_buffers", "forward_sync_buffers")
 NEEDLESS_OPTIONS = ("find_unused_parameters", "static_graph", "device_ids", "output_device", "init_sync")
@@ -35,12 +40,15 @@ class DistributedDataParallel(Forwarding, nn.parallel.DistributedDataParallel):
             return self.module(*inputs, **kwargs)
 
 
-class DistributedReplica(Replica):
+class DistributedStrategy(Strategy):
     """Keeps one wrapper per set of trainable parameters, and `learn.model` on the one in use."""
 
-    def __init__(self, learn: Job, world: GroupWorld, options: dict[str, Any]) -> None:
-        super().__init__(learn.bare_model)
-        self.learn, self.world = learn, world
+    world: GroupWorld
+
+    def __init__(self, learn: "Learner", world: GroupWorld, options: dict[str, Any], sync_bn: bool) -> None:
+        super().__init__(learn, world)
+        self.sync_bn = sync_bn
+        self.swaps = ExitStack()  # unwinds at train end
         self.shares_buffers = all(options.get(name) is not False for name in BUFFER_OPTIONS)
         self.options: dict[str, Any] = {"gradient_as_bucket_view": True, "process_group": world.device_group}
         self.options.update({k: v for k, v in options.items() if k not in BUFFER_OPTIONS + NEEDLESS_OPTIONS})
@@ -49,12 +57,28 @@ class DistributedReplica(Replica):
         self.wrappers: dict[tuple[bool, ...], DistributedDataParallel] = {}
         self.wrapper: DistributedDataParallel | None = None
         self.trainable: tuple[bool, ...] = ()
-        self.source, self.has_trained = 0, False
+        self.description = ""
+        self.weights: list[Tensor] = []  # the model's parameters, then those that only an optimizer holds
+        self.outside: list[Tensor] = []  # the latter
+        self.synced: list[Tensor] = []  # those that are trainable now
+        self.sparse: set[Tensor] = set()
+        self.uses_transport = False
+        self.source = 0  # the rank whose buffers win
+        self.has_trained = False
         self.hook_error: Exception | None = None
         self.buffer_owners: list[nn.Module] = []
 
+    def bind_optimizers(self) -> None:
+        start_optimizers_equal(self.learn, self.world)
+
+    def check_replicas(self) -> None:
+        check_drift(self.learn, self.world)
+
     def wrap(self) -> None:
-        """Make `learn.model` the wrapper."""
+        if self.sync_bn and self.world.device.type == "cuda":
+            self.swaps.enter_context(synchronised_norms(self.model))
+        elif self.sync_bn and self.world.rank == 0:
+            warnings.warn("sync_bn needs CUDA; on the CPU, each rank normalises by its own batch.", stacklevel=2)
         own = list(self.model.parameters())
         self.weights = list(named_weights(self.learn).values())
         self.outside = self.weights[len(own) :]
@@ -63,18 +87,17 @@ class DistributedReplica(Replica):
         # In torch 2.6, the reducer's own exchange over gloo takes no complex numbers.
         wanted = isinstance(self.world.transport, SameHost) or any(p.is_complex() for p in own)
         self.uses_transport = wanted and self.world.device.type == "cpu" and not self.sparse
-        modules = self.model.modules() if self.shares_buffers and self.world.size > 1 else ()
-        self.buffer_owners = [
-            m for m in modules if not isinstance(m, private.RunningNorm) and private.persistent_buffers(m)
-        ]
+        if self.shares_buffers and self.world.size > 1:
+            others = (m for m in self.model.modules() if not isinstance(m, private.RunningNorm))
+            self.buffer_owners = [m for m in others if private.persistent_buffers(m)]
         self.describe_step()
 
     def unwrap(self) -> None:
-        """Give the learner its own model back, with no hook left on it."""
         for wrapper in self.wrappers.values():
             private.release_reducer(wrapper)
         self.wrappers, self.wrapper, self.trainable = {}, None, ()
-        self.learn.model = self.model
+        self.swaps.close()
+        super().unwrap()
 
     def describe_step(self) -> str:
         trainable = tuple([p.requires_grad for p in self.weights])
@@ -98,7 +121,8 @@ class DistributedReplica(Replica):
         unused = [p for p in self.synced if p.grad is None]
         if not overlap:
             self._arm()
-        if waiting := unused if overlap else self.synced:  # the reducer waits to hear from every parameter
+        waiting = unused if overlap else self.synced  # the reducer waits to hear from every parameter
+        if waiting:
             torch.autograd.backward(waiting, [self._zeros(p) for p in waiting])
         if self.hook_error:
             raise self.hook_error
@@ -140,8 +164,9 @@ class DistributedReplica(Replica):
             if len(self.wrappers) >= len(self.learn.opts):
                 private.release_reducer(self.wrappers.pop(next(iter(self.wrappers))))
             wrapper = private.wrap_alone(DistributedDataParallel, self.model, **self.options)
-            for hook, state in private.comm_hooks(self.wrapper) if self.wrapper else ():
-                wrapper.register_comm_hook(state, hook)
+            if self.wrapper is not None:
+                for hook, state in private.comm_hooks(self.wrapper):
+                    wrapper.register_comm_hook(state, hook)
         self.learn.model = self.wrapper = self.wrappers[trainable] = wrapper
         wrapper.training = self.model.training
 
@@ -168,22 +193,22 @@ class DistributedReplica(Replica):
         """A parameter that no rank used has no gradient, so that the optimizer leaves it alone."""
         if self.world.union(bool(unused), "the gradients"):
             idle = set(unused)
-            used = self.world.union(sum((p not in idle) << i for i, p in enumerate(self.synced)), "the gradients")
-            for i, p in enumerate(self.synced):
-                if not used >> i & 1:
+            used = self.world.any_of([p not in idle for p in self.synced], "the gradients")
+            for p, is_used in zip(self.synced, used):
+                if not is_used:
                     p.grad = None
-            if not used and self.world.any(role == "full"):
+            if not any(used) and self.world.any(role == "full"):
                 raise RuntimeError("On no rank does the loss depend on a trainable parameter. Is it detached?")
 
 
-def average_through_transport(replica: DistributedReplica, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+def average_through_transport(strategy: DistributedStrategy, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
     """The communication hook that lets CPU ranks on one host use shared memory."""
     flat = bucket.buffer()
     try:
-        if replica.hook_error is None:
-            replica.world.transport.add(flat, 1 / replica.world.size)
+        if strategy.hook_error is None:
+            strategy.world.transport.add(flat, 1 / strategy.world.size)
     except Exception as error:  # raised through autograd, it would lose its type
-        replica.hook_error = error
+        strategy.hook_error = error
     done: torch.futures.Future[Tensor] = torch.futures.Future()
     done.set_result(flat)
     return done
@@ -193,5 +218,5 @@ def average_through_transport(replica: DistributedReplica, bucket: dist.GradBuck
 def _fed_nothing(norm: nn.Module) -> Iterator[None]:
     """Let a SyncBatchNorm take part in the collectives with an empty batch, and pass its input through."""
     forward: Callable[[Tensor], Tensor] = norm.forward
-    with swapped(norm, forward=lambda x: x + forward(x[:0]).sum()):
+    with mock.patch.object(norm, "forward", lambda x: x + forward(x[:0]).sum()):
         yield

@@ -4,18 +4,23 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from ..base.device import check_gpu
+from ..base.swapping import swapped
 from ..data.batches import count_items, map_leaves
-from ..loop.job import Job, swapped
-from ..loop.strategy import Replica, carried_state
+from ..loop.carried import carried_state
+from ..loop.state import Kind, State
+from ..loop.strategy import Strategy
 from ..scores.losses import Mean, Sum, weigh
 from .trainer import GpuIds, Trainer, listed_gpus
 from .wrappers import Forwarding
+
+if TYPE_CHECKING:
+    from ..learner import Learner
 
 
 class DataParallel(Forwarding, nn.DataParallel[Any]):
@@ -49,20 +54,22 @@ class DataParallel(Forwarding, nn.DataParallel[Any]):
     def _checked(
         self, fn: Callable[[nn.Module, Any], Any], dtype: torch.dtype | None, model: nn.Module, batch: Any
     ) -> Any:
-        before = carried_state(model) if self.may_carry_state else None
+        before = carried_state(model) if self.may_carry_state else {}
         with torch.autocast("cuda", dtype) if dtype else nullcontext():
             result = fn(model, batch)
-        for (path, name), value in carried_state(model).items() if before is not None else ():
-            if (
-                before is not None
-                and before.get((path, name)) is not value
-                and not name.startswith(("weight", "_flat"))
-            ):
-                raise ValueError(
-                    f"The model carries {f'{path}.{name}'.lstrip('.')} from batch to batch, which DataParallel "
-                    "would lose. Use to_distributed, where each rank keeps its own."
-                )
+        if self.may_carry_state:
+            _refuse_carried_state(model, before)
         return result
+
+
+def _refuse_carried_state(model: nn.Module, before: dict[tuple[str, str], Any]) -> None:
+    for (path, name), value in carried_state(model).items():
+        # Recurrent layers and weight norm keep derived weights as plain attributes.
+        if before.get((path, name)) is not value and not name.startswith(("weight", "_flat")):
+            raise ValueError(
+                f"The model carries {f'{path}.{name}'.lstrip('.')} from batch to batch, which DataParallel "
+                "would lose. Use to_distributed, where each rank keeps its own."
+            )
 
 
 def split_batch(batch: Any, items: int, devices: Sequence[torch.device]) -> list[tuple[Any, int]]:
@@ -98,19 +105,25 @@ def join_results(results: Sequence[Any], sizes: Sequence[int], device: torch.dev
     return map_leaves(join, *results)
 
 
-class _ParallelReplica(Replica):
-    def __init__(self, wrapper: DataParallel) -> None:
-        super().__init__(wrapper.module)
-        self.wrapper = wrapper
+class ParallelStrategy(Strategy):
+    """Calls the model on a chunk of the batch per GPU."""
 
-    def run(self, fn: Callable[[nn.Module, Any], Any], batch: Any) -> Any:
+    def __init__(self, learn: "Learner", device_ids: list[int] | None) -> None:
+        super().__init__(learn, learn.world)
+        self.place()
+        self.wrapper = DataParallel(self.model, device_ids)
+
+    def wrap(self) -> None:
+        self.learn.model = self.wrapper
+
+    def call(self, fn: Callable[[nn.Module, Any], Any], batch: Any) -> Any:
         return self.wrapper.run(fn, batch, count_items(batch))
 
 
 class ParallelTrainer(Trainer):
     """During a fit, `learn.model` is a `DataParallel` over `device_ids`, by default all GPUs."""
 
-    def __init__(self, learn: Job, device_ids: GpuIds = None) -> None:
+    def __init__(self, learn: "Learner", device_ids: GpuIds = None) -> None:
         self.device_ids = listed_gpus(device_ids) or None
         for gpu in self.device_ids or ():
             check_gpu(gpu)
@@ -119,17 +132,11 @@ class ParallelTrainer(Trainer):
         super().__init__(learn)
 
     @contextmanager
-    def around(self, fitting: bool) -> Iterator[None]:
+    def strategy(self, state: State) -> Iterator[Strategy]:
         learn, cuda = self.learn, torch.cuda.is_available()
         if cuda:
-            learn.world.device = torch.device("cuda", (self.device_ids or [0])[0])
-        learn.place()
-        wrapper = DataParallel(learn.model, self.device_ids if cuda else None)
-        with swapped(learn, replica=_ParallelReplica(wrapper), model=learn.model if fitting else wrapper):
-            yield
-
-    def on_train_begin(self, **_: object) -> None:
-        self.learn.model = self.learn.replica.wrapper  # type: ignore[attr-defined]
-
-    def on_train_end(self, **_: object) -> None:
-        self.learn.model = self.learn.bare_model
+            learn.device = torch.device("cuda", self.device_ids[0] if self.device_ids else 0)
+        strategy = ParallelStrategy(learn, self.device_ids if cuda else None)
+        # A single pass has no train start at which to wrap.
+        with swapped(learn, "model", learn.model if state.kind is Kind.FIT else strategy.wrapper):
+            yield strategy

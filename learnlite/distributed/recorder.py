@@ -2,13 +2,19 @@
 
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from ..history.files import FORMAT_VERSION, RUN_FILE, write_json
 from ..history.write import RankWriter, claimed, current_run
 from ..loop.callback import LearnerCallback
+from .trainer import GpuIds
+
+if TYPE_CHECKING:
+    from ..learner import Learner
 
 
 class DistributedRecorder(LearnerCallback):
@@ -20,7 +26,7 @@ class DistributedRecorder(LearnerCallback):
     _order = -9  # straight after the recorder, so that a later callback's error loses nothing
     _raises_flags = _in_lr_find = False
 
-    def __init__(self, learn: Any, cuda_id: Any = None, cache_dir: str | Path = "tmp") -> None:
+    def __init__(self, learn: "Learner", cuda_id: GpuIds = None, cache_dir: str | Path = "tmp") -> None:
         super().__init__(learn)
         self.cuda_id, self.cache_dir = cuda_id, cache_dir
         self._writer: RankWriter | None = None
@@ -32,13 +38,14 @@ class DistributedRecorder(LearnerCallback):
 
     def on_train_begin(self, n_epochs: int, **_: object) -> None:
         learn, world, recorder = self.learn, self.learn.world, self.learn.recorder
-        if learn.already_finished:
+        record = recorder.record
+        if learn.current_run.position.already_finished:
             return
-        run = {
+        run: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
-            "run_id": recorder.run_id,
+            "run_id": record.run_id,
             "attempt": uuid.uuid4().hex,
-            "started": recorder.started,
+            "started": record.started,
             "status": "running",
             "world_size": world.size,
             "names": recorder.score_names,
@@ -50,13 +57,15 @@ class DistributedRecorder(LearnerCallback):
             "device": world.device.type,
             "torch": str(torch.__version__),
         }
-        self._run, self._folder, self._owner = world.broadcast(run), self.folder, False
-        recorder.run_id, recorder.started = self._run["run_id"], self._run["started"]
+        self._run = world.broadcast(run)
+        self._folder = self.folder
+        self._owner = False  # of the folder on this node
+        record.run_id, record.started = self._run["run_id"], self._run["started"]
         # Rank 0 claims its folder, then the first rank that sees no sign of that claims its own, and so on.
         seeing = [False]
         while not all(seeing):
             if world.rank == seeing.index(False):
-                learn.exits.enter_context(claimed(self._folder, self._run))
+                learn.current_run.exits.enter_context(claimed(self._folder, self._run))
                 self._owner = True
             world.barrier("the history folder")
             seeing = world.gather(
@@ -67,15 +76,31 @@ class DistributedRecorder(LearnerCallback):
 
     def on_epoch_end(self, **_: object) -> None:
         if self._writer:
-            self._writer.write(self.learn.recorder.tables(), "running")
+            self._write(self._writer, "running")
 
     def on_train_end(self, exception: BaseException | None, **_: object) -> None:
-        writer, self._writer, recorder = self._writer, None, self.learn.recorder
+        writer, self._writer = self._writer, None
+        recorder = self.learn.recorder
         if writer is None:
             return
-        writer.write(recorder.tables(), recorder.status)
+        self._write(writer, recorder.status)
         if self._owner:
             error = {} if exception is None else {"error": f"{type(exception).__name__}: {exception}".splitlines()[0]}
             write_json(self._folder / RUN_FILE, {**self._run, "status": recorder.status, **error})
         if exception is None:  # before the last checkpoint says that nothing is left to do
             self.learn.world.barrier("the history files")
+
+    def _write(self, writer: RankWriter, status: str) -> None:
+        recorder = self.learn.recorder
+        batch, epoch = writer.rows("losses"), writer.rows("metrics")
+        losses = recorder.record.own["train/loss"]
+        scores = [recorder.record.own[f"valid/{name}"] for name in recorder.score_names]
+        new: dict[str, ArrayLike] = {
+            "losses": losses.values[batch:],
+            "weights": losses.weights[batch:],
+            "lrs": recorder.record.merged["lr"].values[batch:],
+            "metrics": np.column_stack([score.values[epoch:] for score in scores]),
+            "metric_weights": np.column_stack([score.weights[epoch:] for score in scores]),
+            "timings": recorder.timings(epoch),
+        }
+        writer.write(new, status)

@@ -1,51 +1,58 @@
 """Start all ranks from rank 0's state, and check that they stay with it."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from ..base.torch_private import persistent_buffers
 from ..data.batches import cpu_copy, leaves
-from ..loop.job import Job
-from ..loop.optimizers import parameters_of, prepare_optimizer
 from .comm.messages import as_bytes
 from .comm.world import GroupWorld
 
+if TYPE_CHECKING:
+    from ..learner import Learner
 
-def named_weights(learn: Job) -> dict[str, Tensor]:
+
+def named_weights(learn: "Learner") -> dict[str, Tensor]:
     """The model's parameters, and any others that an optimizer holds."""
     named: dict[str, Tensor] = dict(learn.bare_model.named_parameters())
     known = set(named.values())
-    others = [p for p in parameters_of(*learn.made_optimizers()) if p not in known]
+    others = [p for p in learn.optimizers.parameters() if p not in known]
     return {**named, **{f"parameter {i} outside the model": p for i, p in enumerate(others)}}
 
 
-def start_equal(learn: Job, world: GroupWorld, buffers: bool) -> None:
-    """Give every rank rank 0's seed, weights, buffers and optimizer state. Only what differs is sent."""
+def start_equal(learn: "Learner", world: GroupWorld, buffers: bool) -> None:
+    """Give every rank rank 0's seed, weights and, with `buffers`, buffers. Only what differs is sent."""
     named = named_weights(learn)
     if lazy := [name for name, p in named.items() if torch.nn.parameter.is_lazy(p)]:
         raise ValueError(f"{lazy[0]} has no shape yet. Run one batch through the model before to_distributed.")
-    for path, module in learn.bare_model.named_modules() if buffers else ():
-        named.update({f"buffer {i} of {path or 'the model'}": b for i, b in enumerate(persistent_buffers(module))})
+    if buffers:
+        for path, module in learn.bare_model.named_modules():
+            named.update({f"buffer {i} of {path or 'the model'}": b for i, b in enumerate(persistent_buffers(module))})
     shapes = {name: f"{t.dtype} {tuple(t.shape)}" for name, t in named.items()}
     world.require_same(shapes, "Every rank must build the same model.")
     learn.seed, learn.epochs_seen = world.broadcast((learn.seed, learn.epochs_seen))
     for name in _differing(world, named):
         world.share([named[name]])
-    for opt in learn.made_optimizers() if learn.state.n_epochs else ():
-        state = opt.state_dict()
+
+
+def start_optimizers_equal(learn: "Learner", world: GroupWorld) -> None:
+    """Give every rank rank 0's optimizer settings and state, if any differ."""
+    for optimizer in learn.optimizers:
+        state = optimizer.opt.state_dict()
         parts = leaves(state)
         summary = (
             _fingerprints([x for x in parts if isinstance(x, Tensor)]),
             [repr(x) for x in parts if not isinstance(x, Tensor)],
         )
         if any(other != summary for other in world.gather(summary, "the optimizer's state")):
-            opt.load_state_dict(world.broadcast(cpu_copy(state) if world.rank == 0 else {}))
-            prepare_optimizer(opt)
+            optimizer.opt.load_state_dict(world.broadcast(cpu_copy(state) if world.rank == 0 else {}))
+            optimizer.place()
 
 
-def check_drift(learn: Job, world: GroupWorld) -> None:
+def check_drift(learn: "Learner", world: GroupWorld) -> None:
     """Raise if a parameter differs between ranks by more than rounding; smaller differences are evened out."""
     named = named_weights(learn)
     for name in _differing(world, named):

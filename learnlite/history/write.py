@@ -2,13 +2,14 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .files import (
     PER_BATCH,
@@ -96,11 +97,14 @@ class RankWriter:
         tables = [table for table in PER_BATCH + PER_EPOCH if table != "lrs" or rank == 0]
         self.files = {t: GrowingArray(folder / f"{t}_{rank}.npy", row_shape(t, len(run["names"]))) for t in tables}
 
-    def write(self, tables: Mapping[str, Sequence[float]], status: str) -> None:
-        """`tables` hold all values so far, row after row."""
+    def rows(self, table: str) -> int:
+        """How many rows of a table are written."""
+        return self.files[table].rows
+
+    def write(self, tables: Mapping[str, ArrayLike], status: str) -> None:
+        """`tables` hold the rows that are new."""
         for table, file in self.files.items():
-            width = int(np.prod(file.row))
-            if len(new := tables[table][file.rows * width :]):
-                file.append(np.reshape(new, (-1, *file.row)))
+            if len(new := np.reshape(tables[table], (-1, *file.row))):
+                file.append(new)
         files = {table: {"rows": file.rows, "crc32": file.crc32} for table, file in self.files.items()}
         write_json(self.record, {"run_id": self.run_id, "status": status, "files": files})

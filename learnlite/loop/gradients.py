@@ -1,32 +1,31 @@
 """One optimizer's gradients: weighted over ranks and accumulated batches, scaled for fp16, applied."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..base.world import Number, World
+from ..base.world import Number
 from ..scores.losses import Mean, Sum, as_number, ratio, weigh, weight_of
 from ..scores.scoring import Score
-from .callback import State
-from .optimizers import parameters_of, step_optimizer
-from .strategy import Replica, Role
+from .groups import parameters_of
+from .state import State
+from .strategy import Role, Strategy
 
 
 class Gradients:
     """Builds the gradient that one process would get from all ranks' batches since the last update."""
 
-    def __init__(self, opt: Optimizer, world: World, scaler: torch.GradScaler | None) -> None:
-        self.opt, self.world, self.scaler = opt, world, scaler
+    def __init__(self, opt: Optimizer, scaler: torch.GradScaler | None = None) -> None:
+        self.opt, self.scaler = opt, scaler
         self.objective: Number = 0.0  # the latest loss over all ranks, with the callbacks' changes
         self.window: tuple[Number, Number] | None = None  # counts of its first batch, and of all so far
         self.batches = 0  # in the window
         self.keeping = False  # a callback skipped the last zeroing
         self.kept: list[tuple[Tensor, Tensor]] = []
 
-    def add(self, loss: Mean | Sum, state: State, replica: Replica, closes: bool) -> Score:
+    def add(self, loss: Mean | Sum, state: State, strategy: Strategy, closes: bool) -> Score:
         """Back-propagate `state.last_loss`. Once a batch `closes` the window, the gradients are complete."""
         if self.keeping:
             self._set_aside()
@@ -34,30 +33,39 @@ class Gradients:
         seed: Number = 1.0
         role: Role = "absent" if state.skip_bwd or state.stand_in else "full"
         anyone_idle = False
-        if self.world.size == 1 and closes and self.window is None:
+        if strategy.world.size == 1 and closes and self.window is None:
             score = Score(own, own, 1.0)
             self.objective = own if objective is loss.value else as_number(objective)
         else:
-            score, seed, idle, anyone_idle = self._weigh(loss, own, state, replica.describe_step())
+            score, seed, idle, anyone_idle = self._weigh(loss, own, state, strategy)
             role = "weightless" if idle and role == "full" else role
         if isinstance(seed, Tensor) or seed != 1.0:
             objective = objective * seed
         if self.scaler:
             objective = self.scaler.scale(objective)
-        replica.backward(objective, role, closes, anyone_idle)
+        strategy.backward(objective, role, closes, anyone_idle)
         if closes:
             self._close(isinstance(loss, Sum))
         return score
 
-    def apply(self, closure: Callable[[], Any] | None, skip: bool) -> bool:
-        """Take the optimizer's step, and say whether it was taken: fp16 overflow skips it too."""
-        if self.scaler and self._present():
-            scale = self.scaler.get_scale()
-            self.scaler.update()
-            skip |= self.scaler.get_scale() < scale
-        if not skip:
-            step_optimizer(self.opt, closure)
-        return not skip
+    def overflowed(self) -> bool:
+        """Adjust the loss scale of fp16, and say whether it was too large for these gradients."""
+        if not (self.scaler and self._present()):
+            return False
+        scale = self.scaler.get_scale()
+        self.scaler.update()
+        return self.scaler.get_scale() < scale
+
+    def state_dict(self) -> dict[str, Any]:
+        """The gradients that `skip_zero` has kept, by the index of their parameter."""
+        return {"kept": {i: p.grad for i, p in enumerate(parameters_of(self.opt)) if p.grad is not None}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.clear()
+        parameters = parameters_of(self.opt)
+        for i, grad in state["kept"].items():
+            parameters[i].grad = grad.to(parameters[i].device)
+        self.keeping = bool(state["kept"])
 
     def clear(self) -> None:
         """Drop the gradients, and any half-filled window."""
@@ -69,13 +77,15 @@ class Gradients:
             for p in group["params"]:
                 p.grad = None
 
-    def _weigh(self, loss: Mean | Sum, own: Number, state: State, what: str) -> tuple[Score, Number, bool, bool]:
+    def _weigh(
+        self, loss: Mean | Sum, own: Number, state: State, strategy: Strategy
+    ) -> tuple[Score, Number, bool, bool]:
         weight = weight_of(loss, state.n_items)
         used = 0.0 if state.skip_bwd else weight
         idle = not isinstance(used, Tensor) and used == 0
         objective = own if state.last_loss is loss.value else as_number(state.last_loss)
         amounts = [float(idle), weight, used, weigh(own, weight), weigh(objective, used)]
-        idlers, total, total_used, value, objective = self.world.sum_numbers(amounts, what)
+        idlers, total, total_used, value, objective = strategy.world.sum_numbers(amounts, strategy.describe_step())
         if isinstance(loss, Sum):
             total = total_used = 1.0
         # The window's count is unknown until it closes, so its first batch's count stands in until then.
@@ -85,7 +95,7 @@ class Gradients:
         earlier = 0.0 * self.objective if self.batches > 1 else 0.0
         self.objective = ratio(objective, total_used, 0.0) + earlier
         score = Score(ratio(value, total), own if state.n_items else torch.nan, ratio(weight, total, 0.0))
-        return score, used * self.world.size / first, idle, bool(idlers)
+        return score, used * strategy.world.size / first, idle, bool(idlers)
 
     def _close(self, summed: bool) -> None:
         if self.window and self.batches > 1 and not summed:

@@ -1,142 +1,214 @@
-"""Layer groups, learning rates, and the choice of fused kernels."""
+"""A learner's optimizers: their layer groups, rates, weight decay, accumulation and loss scaling."""
 
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import nn
-from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
+from torch.optim import Optimizer
 
-from ..base.torch_private import fused_adam_step
+from . import fused
+from .gradients import Gradients
+from .groups import Layers, LearningRate, parameters_of, split_parameters, spread_rates
+from .managed import ManagedOptimizer
+from .steps import Alternating, OptFunc, Turn
+from .strategy import Mismatch
 
-LearningRate = float | slice | Sequence[float] | None
-OptFunc = Callable[..., Optimizer]
-UNSCHEDULED = "unscheduled"
-
-
-def parameters_of(*optimizers: Optimizer) -> list[nn.Parameter]:
-    """Every parameter that the optimizers hold."""
-    return [p for opt in optimizers for group in opt.param_groups for p in group["params"]]
-
-
-def split_parameters(model: nn.Module, layers: Sequence[Any]) -> list[list[nn.Parameter]]:
-    """The model's parameters in groups. A module starts a new group; a list of modules is one."""
-    modules = list(model.modules())
-    explicit = all(isinstance(entry, list | tuple) for entry in layers)
-    group_of: dict[int, int] = {}
-    for index, entry in enumerate(layers):
-        for layer in entry if isinstance(entry, list | tuple) else [entry]:
-            if layer not in modules:
-                raise ValueError(f"Cannot split at {type(layer).__name__}: it is no module of this model.")
-            group_of[id(layer)] = index
-    groups: list[list[nn.Parameter]] = [[] for _ in range(len(layers) + 1)]
-    current, seen = 0, set()
-    for module in modules:  # a module that is not named goes with the one before it
-        if id(module) in group_of:
-            current = group_of[id(module)] + (not explicit)
-        fresh = [p for p in module.parameters(recurse=False) if p not in seen]
-        groups[current] += fresh
-        seen.update(fresh)
-    return [group for group in groups if group]
+if TYPE_CHECKING:
+    from ..learner import Learner
 
 
-def make_optimizer(
-    opt_func: OptFunc, groups: Sequence[Sequence[nn.Parameter]], old: Optimizer | None, lr: LearningRate
-) -> Optimizer:
-    """A new optimizer, which takes over what `old` has learnt about the same parameters."""
+class Optimizers:
+    """One optimizer, or one per turn of an `Alternating` step. They are made at first use, and outlive a fit."""
+
+    def __init__(self, learn: "Learner") -> None:
+        self.learn = learn
+        self.made: list[ManagedOptimizer] = []
+        self.made_for: Sequence[Turn] = ()
+        self.assigned = False  # the user made the optimizer, so it is never replaced
+        self.split_at: Layers = []
+        self.accumulate = 1  # batches per update
+        self.in_fit = False
+
+    def __iter__(self) -> Iterator[ManagedOptimizer]:
+        if not self.made:
+            self._make(None)
+        return iter(self.made)
+
+    def __getitem__(self, turn: int) -> ManagedOptimizer:
+        return self.made[turn]
+
+    @property
+    def layer_groups(self) -> list[list[nn.Parameter]]:
+        """The model's parameters, as `split` has grouped them."""
+        return split_parameters(self.learn.bare_model, self.split_at)
+
+    @property
+    def accumulating(self) -> bool:
+        """Whether some batches' gradients wait for the rest of their update."""
+        return any(each.gradients.batches for each in self.made)
+
+    def parameters(self) -> list[nn.Parameter]:
+        """Every parameter that the optimizers made so far hold."""
+        return parameters_of(*(each.opt for each in self.made))
+
+    def assign(self, opt: Optimizer | None) -> None:
+        """Use the user's own optimizer, or with None make a new one when it is needed."""
+        self._refuse_in_fit()
+        self.assigned = opt is not None
+        if opt is None:
+            self.made = []
+        else:
+            self.made = [each for each in self.made if each.opt is opt] or [ManagedOptimizer(opt, may_fuse=False)]
+
+    def split(self, layers: Layers) -> None:
+        """Take new layer groups, keeping the optimizer's state, its rate, and any groups from outside the model."""
+        self._refuse_in_fit()
+        if self.assigned:
+            raise ValueError("split cannot regroup an optimizer that was assigned. Set learn.opt = None first.")
+        split_parameters(self.learn.model, layers)  # a mistake must show before anything changes
+        self.split_at = layers
+        if not self.made or self._turns():
+            return
+        self.made[0].set_decay(None)
+        old = self.made[0].opt
+        self._make(None)
+        new = self.made[0].opt
+        if "lr" in old.param_groups[0]:
+            for group in new.param_groups:
+                group["lr"] = old.param_groups[0]["lr"]
+        inside = set(self.learn.model.parameters())
+        for group in old.param_groups:
+            if inside.isdisjoint(group["params"]):
+                new.add_param_group(group)
+                new.state.update({p: old.state[p] for p in group["params"] if p in old.state})
+
+    def configure(self, lr: LearningRate, wd: float | None) -> None:
+        """Give the optimizers a fit's learning rate and weight decay; None leaves theirs."""
+        turns = self._turns()
+        wanted = [p for turn in turns for p in turn.parameters()] or self.learn.model.parameters()
+        outdated = list(turns) != list(self.made_for) or not set(wanted) <= set(self.parameters())
+        if outdated and not self.assigned:
+            self._make(lr)
+        for each, scale in zip(self, [turn.lr_scale for turn in turns] or [1.0]):
+            groups = each.opt.param_groups
+            if lr is not None:
+                for group, rate in zip(groups, spread_rates(lr, len(groups))):
+                    group["lr"] = rate * scale
+            each.set_decay(wd)
+        self._warn_of_untrained_loss()
+
+    def place(self) -> None:
+        """Follow the model to its device."""
+        for each in self.made:
+            each.place()
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """Hold the optimizers for a fit, which starts and ends without gradients."""
+        for each, scaler in zip_longest(self, self._scalers()):
+            each.gradients = Gradients(each.opt, scaler)
+            each.gradients.clear()
+        self.in_fit = True
+        try:
+            yield
+        finally:
+            self.in_fit = False
+            for each in self.made:
+                each.gradients.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The tensors are the live ones, not copies."""
+        if not self.made:
+            return {}
+        first, *others = (each.opt.state_dict() for each in self.made)
+        return {
+            "opt": first,
+            "other_opts": others,
+            "opt_names": [type(each.opt).__name__ for each in self.made],
+            "opt_notes": [{"own_decay": each.own_decay, "unscheduled": each.unscheduled} for each in self.made],
+            "scalers": [scaler.state_dict() for scaler in self._scalers()],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """A schedule's rates are taken over only while one is running; otherwise those from before it."""
+        saved_opts = [state["opt"], *state["other_opts"]]
+        for each, name, saved, notes in zip(self, state["opt_names"], saved_opts, state["opt_notes"]):
+            if name != type(each.opt).__name__ or _sizes(each.opt.param_groups) != _sizes(saved["param_groups"]):
+                raise Mismatch(f"holds {name} state that does not fit this optimizer and its layer groups")
+            scheduled = bool(each.unscheduled)
+            each.opt.load_state_dict(saved)
+            each.own_decay, each.unscheduled = dict(notes["own_decay"]), dict(notes["unscheduled"])
+            if scheduled:
+                each.begin_schedule()
+            else:
+                each.end_schedule()
+            each.place()
+        for scaler, saved in zip(self._scalers(), state["scalers"]):
+            scaler.load_state_dict(saved)
+
+    def _turns(self) -> Sequence[Turn]:
+        return self.learn.step.turns if isinstance(self.learn.step, Alternating) else ()
+
+    def _make(self, lr: LearningRate) -> None:
+        """Make the optimizers for the model as it is now, keeping the state of earlier ones."""
+        self._refuse_in_fit()
+        groups, turns = self.layer_groups, self._turns()
+        if not groups:
+            raise ValueError("The model has no parameters to train.")
+        if turns:
+            opts = [_new_optimizer(turn.opt_func or self.learn.opt_func, [turn.parameters()], lr) for turn in turns]
+        else:
+            opts = [_new_optimizer(self.learn.opt_func, groups, lr)]
+        made = [ManagedOptimizer(opt, fused.is_left_open(opt)) for opt in opts]
+        for new, old in zip(made, self.made):
+            new.scaler = old.scaler
+            if type(new.opt) is type(old.opt):
+                new.opt.state.update({p: old.opt.state[p] for p in parameters_of(new.opt) if p in old.opt.state})
+        self.made, self.made_for, self.assigned = made, turns, False
+
+    def _scalers(self) -> list[torch.GradScaler]:
+        """One per optimizer with fp16, and none otherwise."""
+        scalers = []
+        if self.learn.amp_dtype == torch.float16:
+            for each in self.made:
+                each.scaler = each.scaler or torch.GradScaler(self.learn.device.type)
+                scalers.append(each.scaler)
+        return scalers
+
+    def _refuse_in_fit(self) -> None:
+        if self.in_fit:
+            raise RuntimeError("The optimizer cannot be replaced or split during a fit. Do it between two fits.")
+
+    def _warn_of_untrained_loss(self) -> None:
+        loss_func = self.learn.loss_func
+        if not isinstance(loss_func, nn.Module):
+            return
+        if {p for p in loss_func.parameters() if p.requires_grad} - set(self.parameters()):
+            warnings.warn(
+                "The loss has parameters that no optimizer holds. To train them, make the loss a module of "
+                "the model; otherwise call loss_func.requires_grad_(False).",
+                stacklevel=2,
+            )
+
+
+def _new_optimizer(opt_func: OptFunc, groups: Sequence[Sequence[nn.Parameter]], lr: LearningRate) -> Optimizer:
+    options = {}
     rate = inspect.signature(opt_func).parameters.get("lr")
-    options = (
-        {"lr": spread_rates(1e-3 if lr is None else lr, len(groups))[-1]} if rate and rate.default is rate.empty else {}
-    )
-    opt = opt_func([{"params": list(g)} for g in groups] if len(groups) > 1 else list(groups[0]), **options)
+    if rate and rate.default is rate.empty:
+        options["lr"] = spread_rates(1e-3 if lr is None else lr, len(groups))[-1]
+    if len(groups) == 1:
+        opt = opt_func(list(groups[0]), **options)
+    else:
+        opt = opt_func([{"params": list(group)} for group in groups], **options)
     if not isinstance(opt, Optimizer):
         raise TypeError(f"opt_func must make a torch optimizer, but made {type(opt).__name__}.")
-    if old is not None and type(old) is type(opt):
-        opt.state.update({p: old.state[p] for p in parameters_of(opt) if p in old.state})
-    left_open = opt.defaults.get("fused", False) is None and opt.defaults.get("foreach") is None
-    vars(opt)["learnlite_may_fuse"] = left_open and type(opt) in (Adam, AdamW, SGD, Adagrad)
     return opt
 
 
-def spread_rates(lr: LearningRate, groups: int) -> list[float]:
-    """One rate per layer group. `slice(a, b)` is geometric; `slice(b)` gives earlier groups a tenth."""
-    if isinstance(lr, slice):
-        first = lr.stop / 10 if lr.start is None else lr.start
-        earlier = [first] * groups if lr.start is None else np.geomspace(first, lr.stop, groups).tolist()
-        rates = [*earlier[:-1], lr.stop]
-    else:
-        rates = [lr] * groups if np.ndim(lr) == 0 else list(lr)  # type: ignore[arg-type]
-    if len(rates) != groups or not all(rate >= 0 for rate in rates):
-        raise ValueError(
-            f"lr must be a rate of 0 or more, a slice, or one rate for each of {groups} group(s); got {lr}."
-        )
-    return [float(rate) for rate in rates]
-
-
-def end_schedule(opt: Optimizer) -> None:
-    """Put back the settings that a schedule has noted under `UNSCHEDULED`."""
-    for group in opt.param_groups:
-        if UNSCHEDULED in group:
-            group.update(group.pop(UNSCHEDULED))
-            group.pop("initial_lr", None)  # or the next scheduler would start from it
-
-
-def prepare_optimizer(opt: Optimizer) -> None:
-    """Choose fused kernels where they are safe, and bring the state to the parameters' device."""
-    params = parameters_of(opt)
-    if vars(opt).get("learnlite_may_fuse"):
-        devices = ("cpu",) if isinstance(opt, Adagrad) else ("cpu", "cuda")
-        # Fused kernels reject complex numbers, and fused SGD silently skips half-precision updates.
-        safe = not opt.defaults.get("differentiable") and all(
-            type(p) is nn.Parameter
-            and p.dtype in (torch.float32, torch.float64)
-            and p.device.type in devices
-            and p.layout == torch.strided
-            and (p.is_contiguous() or (p.ndim == 4 and p.is_contiguous(memory_format=torch.channels_last)))
-            for p in params
-        )
-        _set_fused(opt, safe)
-    moved = any(
-        isinstance(value, torch.Tensor) and value.device != p.device
-        for p in params
-        for value in opt.state.get(p, {}).values()
-    )
-    if moved:
-        opt.load_state_dict(opt.state_dict())
-
-
-def step_optimizer(opt: Optimizer, closure: Callable[[], Any] | None) -> None:
-    """`opt.step()`, unfused for any step whose gradients the fused kernel would get wrong."""
-    fused = vars(opt).get("learnlite_may_fuse") and opt.defaults["fused"]
-    unfuse = fused and not _suits_fused(opt)
-    if fused and not unfuse and closure is None and fused_adam_step(opt):
-        return
-    if unfuse:
-        _set_fused(opt, False)
-    try:
-        opt.step() if closure is None else opt.step(closure)
-    finally:
-        if unfuse:
-            _set_fused(opt, True)
-
-
-def _set_fused(opt: Optimizer, fused: bool) -> None:
-    for settings in opt.defaults, *opt.param_groups:
-        settings["fused"] = fused or None
-
-
-def _suits_fused(opt: Optimizer) -> bool:
-    for group in opt.param_groups:
-        for p in group["params"]:
-            grad = p.grad
-            if grad is None or (grad.is_contiguous() and p.is_contiguous() and not grad.is_sparse):
-                continue
-            if grad.is_sparse or grad.stride() != p.stride():
-                return False
-        if group.get("momentum"):  # fused SGD starts all momentum buffers at once, or none
-            started = {"momentum_buffer" in opt.state.get(p, ()) for p in group["params"] if p.grad is not None}
-            if len(started) > 1:
-                return False
-    return True
+def _sizes(groups: Sequence[dict[str, Any]]) -> list[int]:
+    return [len(group["params"]) for group in groups]

@@ -1,124 +1,291 @@
-"""The training loop. It talks to a `World` and a `Replica`, and never asks how many ranks there are."""
+"""The training loop. It talks to a `World` and a `Strategy`, and never asks how many ranks there are."""
 
-from collections.abc import Iterator
-from contextlib import nullcontext
+import math
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..base.randomness import derive_seed, seed_all
-from ..data.batches import is_pair, to_device
+from ..base.randomness import derive_seed, private_random_state, seed_all
+from ..base.signals import Interrupt, handling
+from ..base.swapping import swapped
+from ..base.torch_private import compiled
+from ..data.batches import is_pair, spread, to_device
 from ..data.shard import Shard
-from ..scores.scoring import Predictions, Score, Scorer
-from .compute import Compute
+from ..scores.losses import LossReader, Mean, Sum
+from ..scores.scoring import Predictions, Score, Scorer, try_metrics
+from .callback import Callback
+from .carried import carried_state, reset_carried_state, set_carried_state
+from .events import Events
+from .loaders import Loaders
+from .parts import States, load_parts, modes_kept, parts_of, undone
+from .position import Position
+from .record import Record
+from .state import Kind, State
+from .steps import ComputeLoss, Step, choose_step, first_loss
+from .strategy import Strategy
+
+if TYPE_CHECKING:
+    from ..learner import Learner
+
+_PLAINLY = nullcontext()
 
 
-class Loop(Compute):
-    """Runs a `Job`: epochs of training and validation, or a single pass for scores or predictions."""
+class Run:
+    """One fit, `validate` or `get_preds`. `outer` is the run from whose hook this one was started."""
 
-    def run_fit(self) -> None:
-        """All epochs, between `on_train_begin` and `on_train_end`."""
-        state, fire = self.state, self.events.fire
-        try:
-            fire("on_train_begin")
-            never_validate = state.skip_validate or self.data.valid_dl is None
+    def __init__(self, strategy: Strategy, callbacks: Sequence[Callback], state: State, outer: "Run | None") -> None:
+        learn: Learner = strategy.learn
+        self.learn, self.strategy, self.state, self.outer = learn, strategy, state, outer
+        self.world, self.optimizers = strategy.world, learn.optimizers
+        self.events: Events = Events(callbacks, state, self.world, outer.events if outer else None)
+        self.exits = ExitStack()  # unwinds when the run ends
+        self.position = Position(learn, state)
+        self.loaders = Loaders(learn, self.position, self.exits)
+        self.record = Record(self.world.rank)
+        self.interrupt = Interrupt()
+        self.read_loss = LossReader()
+        self.saved: States = {}  # what `resume` has left to restore after `on_train_begin`
+        self.batch_form: type | None = None  # list or tuple if the batch is a pair (x, y)
+        self.given_target: Any = None  # before `compute_loss` returned another
+        self.batch_score = Score()
+        self.batch_rate = math.nan
+        self.scores: list[Score] | None = None  # of the latest validation; None if it was skipped
+        self.data_wait: float = 0.0
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Hold what the run needs, and put all of it back after an error or Ctrl-C too."""
+        model, fitting = self.strategy.model, self.state.kind is Kind.FIT
+        with self.exits:
+            hold = self.exits.enter_context
+            if not fitting:
+                hold(modes_kept(self.learn.model))
+            if self.outer:  # the fit goes on afterwards, from the hidden state that it had
+                self.exits.callback(set_carried_state, model, carried_state(model))
+                self.strategy.share_buffers(statistics=True)
+            else:
+                self.exits.callback(setattr, self.optimizers, "accumulate", 1)
+                for callback in self.events.callbacks:
+                    hold(callback.around(fitting))
+                self.strategy.place()
+                if self.learn.compile_options is not None:
+                    hold(compiled(model, self.learn.compile_options))
+            hold(private_random_state())
+            hold(handling(signal.SIGINT, self.interrupt))
+            yield
+
+    def resume(self, saved: States) -> None:
+        """Go on from a checkpoint's states. Call this before the fit, from a callback's `around`."""
+        load_parts([part for part in parts_of(self) if part.bookkeeping], saved)
+        self.saved = saved
+
+    def fit(self) -> None:
+        """All epochs."""
+        state = self.state
+        self.exits.enter_context(self.optimizers.training())
+        step = choose_step(self.learn)
+        self.loaders.open_all()
+        state.n_batches = self.loaders.train.n_steps
+        with self.events.span("train"):
+            validating = not state.skip_validate
+            self._restore()
             while state.epoch < state.n_epochs and not state.stop_training:
-                self.run_epoch(never_validate)
+                self.epoch(step, validating)
                 state.epoch += 1
-        except BaseException as error:
-            cause = self.world.fail(error)
-            self.events.fire_after(cause)
-            if cause is error:
-                raise
-            raise cause from None
-        fire("on_train_end")
+            self.position.stage = "fit"
 
-    def run_epoch(self, never_validate: bool) -> None:
+    def epoch(self, step: Step, validating: bool) -> None:
         """One training pass, then one validation pass."""
-        state, fire = self.state, self.events.fire
-        self.epochs_seen = self.first_epoch + state.epoch + 1
-        state.stop_epoch = False
-        self.begin_pass(train=True)
-        fire("on_epoch_begin")
-        for _ in self.batches(self.shard(train=True)):
-            state.batch_loss = None
-            self.current_step(self)
-            state.last_loss = state.last_loss.detach()
-        self.resume_at = 0
-        for gradients in self.gradients:
-            if gradients.window:  # a stop cut the accumulation short
-                gradients.clear()
+        state = self.state
+        self._begin_epoch()
+        self.position.stage = "train"
+        self.run_pass(self.loaders.train, partial(self._train_on_batch, step), self.loaders.resume_at)
+        self.loaders.resume_at = 0
+        for optimizer in self.optimizers:
+            if optimizer.gradients.batches:  # a stop cut the accumulation short
+                optimizer.gradients.clear()
 
-        self.validated = not (never_validate or state.skip_validate)
+        self.position.stage = "valid"
         state.stop_epoch = False
-        self.replica.share_buffers(statistics=True)
-        if self.validated:
-            self.scores = self.run_validation(self.shard(train=False))
+        self.strategy.share_buffers(statistics=True)
+        if validating and not state.skip_validate and (shard := self.loaders.valid) is not None:
+            self.validate(shard)
         else:
-            self.scores = [Score() for _ in range(1 + len(self.metrics))]
+            self.scores = None
+            state.last_metrics = [math.nan] * (1 + len(self.learn.metrics))
         state.skip_validate = False
-        state.last_metrics = [score.value for score in self.scores]
-        fire("on_epoch_end")
+        self.position.stage = "epoch"
+        self.events.fire("on_epoch_end")
 
     @torch.no_grad()
-    def run_validation(self, shard: Shard) -> list[Score]:
+    def validate(self, shard: Shard) -> list[float]:
         """The loss and the metrics over all ranks."""
-        state, scorer = self.state, Scorer(self.metrics, self.world)
-        self.begin_pass(train=False)
-        for _ in self.batches(shard):
+        state, scorer = self.state, Scorer(self.learn.metrics, self.world)
+
+        def score_batch() -> None:
             loss = self.forward()
             if not state.stand_in:
                 scorer.add(loss, state.last_output, state.last_target, state.n_items, shard.keys)
-        return scorer.merge()
+
+        self._begin_pass(train=False)
+        self.run_pass(shard, score_batch)
+        self.scores = scorer.merge()
+        state.last_metrics = [float(score.value) for score in self.scores]
+        return [float(score.value) for score in self.scores]
 
     @torch.no_grad()
-    def run_prediction(self, shard: Shard) -> tuple[Any, Any]:
+    def predict(self, shard: Shard) -> tuple[Any, Any]:
         """All ranks' outputs and targets."""
         state, predictions = self.state, Predictions()
-        self.begin_pass(train=False)
-        for _ in self.batches(shard):
+
+        def keep_batch() -> None:
             self.forward(need_loss=False)
             if not state.stand_in:
                 predictions.add(state.last_output, state.last_target, state.n_items, shard.keys)
+
+        self._begin_pass(train=False)
+        self.run_pass(shard, keep_batch)
         return predictions.merge(self.world, once_each=True)
 
-    def begin_pass(self, train: bool) -> None:
-        """Set the model's mode, clear its carried state, and seed this rank's random streams."""
-        self.state.train = train
-        occasion = 0 if self.state.n_epochs else self.passes_done
-        seed_all(derive_seed(self.seed, self.epochs_seen, occasion, train, self.world.rank))
-        self.model.train(train)
-        if callable(reset := getattr(self.replica.model, "reset", None)):
-            reset()
-
-    def batches(self, shard: Shard) -> Iterator[None]:
-        """Put each batch into the state, and fire the events on either side of the caller's work."""
-        state, fire, device = self.state, self.events.fire, self.world.device
-        transforms, moves = self.data.transforms(state.train), device.type != "cpu"
-        shard.start(max(0, self.epochs_seen - 1), self.resume_at if state.train else 0)
+    def run_pass(self, shard: Shard, work: Callable[[], None], start: int = 0) -> None:
+        """Put each batch into the state, and do `work` on it between the batch events."""
+        state, fire = self.state, self.events.fire
+        transforms = self.learn.data.transforms(state.train)
+        shard.start(max(0, self.learn.epochs_seen - 1), start)
         state.num_batch, state.n_batches = shard.first_step, shard.n_steps
-        steps = shard.steps()
+        batches = shard.steps()
         while not state.halted:
             asked = perf_counter()
-            if (step := next(steps, None)) is None:
+            if (loaded := next(batches, None)) is None:
                 return
             self.data_wait += perf_counter() - asked
             self.interrupt.held = True  # Ctrl-C must not land inside an update
-            batch, state.n_items = step
-            batch = to_device(batch, device) if moves else batch
-            for transform in transforms:
-                batch = transform(batch)
-            self.batch_form = type(batch) if is_pair(batch) else None
-            state.last_input, state.last_target = batch if self.batch_form else (batch, None)
-            state.stand_in = not state.n_items
-            state.skip_bwd = state.skip_step = state.skip_zero = False
+            self._take_batch(*loaded, transforms)
             fire("on_batch_begin")
             if not state.halted:
-                with self.replica.standing_in() if state.stand_in else nullcontext():
-                    yield
+                with self.strategy.standing_in() if state.stand_in else _PLAINLY:
+                    work()
                 fire("on_batch_end")
                 state.num_batch += 1
                 state.iteration += state.train
             self.interrupt.release()
-        self.interrupt.release()
+
+    def forward(self, compute_loss: ComputeLoss | None = None, need_loss: bool = True) -> Mean | Sum:
+        """Run the model and the loss."""
+        state, compute_loss = self.state, compute_loss or first_loss(self.learn)
+        if compute_loss:
+            batch = self.batch_form((state.last_input, state.last_target)) if self.batch_form else state.last_input
+            with self._computing():
+                loss, *rest = self.strategy.call(partial(self.read_loss, compute_loss, whole_forward=True), batch)
+            if len(rest) not in (0, 2):
+                raise ValueError("compute_loss must return the loss, or (loss, output, target).")
+            state.last_output, state.last_target = rest or (None, state.last_target)
+            self.events.fire("on_loss_begin")
+        else:
+            if not self.batch_form and (need_loss or len(spread(state.last_input)) > 2):
+                raise ValueError("A batch must be a pair (x, y). For any other form, give Learner a compute_loss.")
+            with self._computing():
+                state.last_output = self.learn.model(*spread(state.last_input))
+            self.events.fire("on_loss_begin")
+            if not need_loss:
+                return Mean(None, None)
+            with self._computing():
+                loss = self.read_loss(self.learn.loss_func, state.last_output, *spread(state.last_target))
+        state.last_loss = loss.value
+        return loss
+
+    def backward(self, compute_loss: ComputeLoss | None = None) -> bool:
+        """Compute the loss and add its gradients. True once they are complete, and ready for `update`."""
+        state, first = self.state, self.state.batch_loss is None
+        if first:
+            self.given_target = state.last_target
+        else:  # a closure or a later turn starts from the same batch
+            state.last_target = self.given_target
+        loss = self.forward(compute_loss)
+        if first and not state.iteration and self.learn.data.valid_dl is not None:
+            try_metrics(self.learn.metrics, state.last_output, state.last_target)
+        self.events.fire("on_backward_begin")
+        every = self.optimizers.accumulate
+        complete = (state.num_batch + 1) % every == 0 or self.loaders.train.at_last_step()
+        score = self.optimizers[state.turn].gradients.add(loss, state, self.strategy, complete)
+        self.strategy.share_buffers(statistics=False)
+        if first:
+            self.batch_score, state.batch_loss = score, score.value
+        if complete:
+            self.events.fire("on_backward_end")
+        if first:
+            self.batch_rate = self.optimizers[0].opt.param_groups[-1].get("lr", math.nan)
+        return complete
+
+    def update(self, closure: Callable[[], object] | None = None) -> None:
+        """Step the optimizer and clear its gradients, unless a flag says otherwise."""
+        state, optimizer = self.state, self.optimizers[self.state.turn]
+        state.skip_step = optimizer.gradients.overflowed() or state.skip_step or state.halted
+        if not state.skip_step:
+            optimizer.step(closure)
+        self.events.fire("on_step_end")
+        if state.skip_zero:
+            optimizer.gradients.keeping = True
+        else:
+            optimizer.gradients.clear()
+
+    def _train_on_batch(self, step: Step) -> None:
+        self.state.batch_loss = None
+        step(self)
+        self.state.last_loss = self.state.last_loss.detach()
+
+    def _take_batch(self, batch: Any, n_items: int, transforms: list[Callable[[Any], Any]]) -> None:
+        state = self.state
+        if self.world.device.type != "cpu":
+            batch = to_device(batch, self.world.device)
+        for transform in transforms:
+            batch = transform(batch)
+        self.batch_form = type(batch) if is_pair(batch) else None
+        state.last_input, state.last_target = batch if self.batch_form else (batch, None)
+        state.n_items, state.stand_in = n_items, n_items == 0
+        state.skip_bwd = state.skip_step = state.skip_zero = False
+
+    def _begin_pass(self, train: bool) -> None:
+        """Set the model's mode, clear its carried state, and seed this rank's generators."""
+        learn = self.learn
+        self.state.train = train
+        occasion = 0 if self.state.kind is Kind.FIT else learn.passes_done
+        seed_all(derive_seed(learn.seed, learn.epochs_seen, occasion, train, self.world.rank))
+        learn.model.train(train)
+        reset_carried_state(self.strategy.model)
+
+    def _begin_epoch(self) -> None:
+        """An epoch that a checkpoint interrupted begins a second time, which must leave no trace."""
+        flags, self.position.interrupted_flags = self.position.interrupted_flags, None
+        self.learn.epochs_seen = self.position.first_epoch + self.state.epoch + 1
+        self.state.stop_epoch = False
+        with _PLAINLY if flags is None else undone(self):
+            self._begin_pass(train=True)
+            self.events.fire("on_epoch_begin")
+        for flag in flags or ():
+            setattr(self.state, flag, True)
+
+    def _restore(self) -> None:
+        """Callbacks make their state in `on_train_begin`, so most of a checkpoint is loaded after it."""
+        saved, self.saved = self.saved, {}
+        if saved:
+            # These two stand if the number of ranks has changed, and this rank has no state of its own.
+            reset_carried_state(self.strategy.model)
+            seed_all(derive_seed(self.learn.seed, self.state.iteration, self.world.rank))
+            load_parts([part for part in parts_of(self) if not part.bookkeeping], saved)
+
+    def _computing(self) -> AbstractContextManager[object]:
+        return self._autocast_and_stand_in() if self.learn.amp_dtype or self.state.stand_in else _PLAINLY
+
+    @contextmanager
+    def _autocast_and_stand_in(self) -> Iterator[None]:
+        # Autocast is left after each use: inside it, weights cast before an update would be stale.
+        dtype = self.learn.amp_dtype
+        autocast = torch.autocast(self.world.device.type, dtype) if dtype else _PLAINLY
+        with autocast, swapped(self.world, "standing_in", self.state.stand_in):
+            yield

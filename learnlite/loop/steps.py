@@ -3,34 +3,26 @@
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from .callback import State
-from .gradients import Gradients
-from .optimizers import OptFunc, parameters_of
+from .groups import parameters_of
+
+if TYPE_CHECKING:
+    from ..learner import Learner
+    from .run import Run
 
 ComputeLoss = Callable[[Any, Any], Any]
-
-
-class Operations(Protocol):
-    """The part of the loop that a step drives."""
-
-    state: State
-    gradients: list[Gradients]
-
-    def backward(self, compute_loss: ComputeLoss | None = None) -> bool: ...
-
-    def update(self, closure: Callable[[], Any] | None = None) -> None: ...
+OptFunc = Callable[..., Optimizer]
 
 
 class Step:
     """The standard step: forward, backward, update. Subclass it and override `__call__` for another."""
 
-    def __call__(self, loop: Operations) -> None:
+    def __call__(self, loop: "Run") -> None:
         if loop.backward():  # False while gradients are still being accumulated
             loop.update()
 
@@ -41,8 +33,8 @@ class ClosureStep(Step):
     It is chosen by itself for optimizers that require a closure, such as L-BFGS.
     """
 
-    def __call__(self, loop: Operations) -> None:
-        gradients = loop.gradients[0]
+    def __call__(self, loop: "Run") -> None:
+        gradients = loop.optimizers[0].gradients
         # The first evaluation comes before `step`, so that callbacks can still skip the update.
         loop.backward()
         fresh = True
@@ -58,7 +50,7 @@ class ClosureStep(Step):
         loop.update(closure)
 
 
-@dataclass
+@dataclass(eq=False)
 class Turn:
     """One player of an `Alternating` step: the modules that it trains, and `compute_loss(model, batch)`.
 
@@ -87,13 +79,14 @@ class Alternating(Step):
             raise TypeError("Alternating takes one Turn(modules, compute_loss) per optimizer.")
         self.turns = turns
 
-    def __call__(self, loop: Operations) -> None:
+    def __call__(self, loop: "Run") -> None:
         state = loop.state
-        owned = [set(parameters_of(gradients.opt)) for gradients in loop.gradients]
+        owned = [set(parameters_of(each.opt)) for each in loop.optimizers]
         flags = state.skip_bwd, state.skip_step, state.skip_zero
-        for state.turn, turn in enumerate(self.turns):
+        for index, turn in enumerate(self.turns):
+            state.turn = index
             state.skip_bwd, state.skip_step, state.skip_zero = flags
-            resting = [p for p in set().union(*owned) - owned[state.turn] if p.requires_grad]
+            resting = [p for p in set().union(*owned) - owned[index] if p.requires_grad]
             try:
                 for p in resting:
                     p.requires_grad = False
@@ -105,7 +98,19 @@ class Alternating(Step):
         state.turn = 0
 
 
-def default_step(opt: Optimizer) -> Step:
-    """The step that suits `opt`."""
-    closure = inspect.signature(type(opt).step).parameters.get("closure")
-    return ClosureStep() if closure and closure.default is closure.empty else Step()
+def choose_step(learn: "Learner") -> Step:
+    """The learner's step, or else the one that suits its optimizer."""
+    step = learn.step
+    if step is None:
+        closure = inspect.signature(type(learn.opt).step).parameters.get("closure")
+        step = ClosureStep() if closure and closure.default is closure.empty else Step()
+    if isinstance(step, ClosureStep) and (learn.amp_dtype == torch.float16 or learn.optimizers.accumulate > 1):
+        raise ValueError("A closure step cannot be combined with Accumulate or to_fp16 (to_bf16 works).")
+    return step
+
+
+def first_loss(learn: "Learner") -> ComputeLoss | None:
+    """The `compute_loss` that is recorded and validated, if there is one."""
+    if learn.compute_loss is None and isinstance(learn.step, Alternating):
+        return learn.step.turns[0].compute_loss
+    return learn.compute_loss

@@ -1,24 +1,50 @@
-"""This rank's copy of the model. Alone, it has nobody to keep in step with."""
+"""How the model is placed, called and differentiated. This is the strategy of one process; trainers bring others."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
+import torch
 from torch import Tensor, nn
 
-from ..data.batches import leaves
+from ..base.world import World
+
+if TYPE_CHECKING:
+    from ..learner import Learner
 
 Role = Literal["full", "weightless", "absent"]
 """What a rank's batch is to a step. A weightless one has no counted target; a stand-in or skipped one is absent."""
 
 
-class Replica:
-    """What the loop asks of the model beyond a forward pass. The trainers swap in their own."""
+class Mismatch(ValueError):
+    """Saved state does not fit this learner. The message goes on from the name of the file."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
 
-    def run(self, fn: Callable[[nn.Module, Any], Any], batch: Any) -> Any:
+class Strategy:
+    """`model` is the user's own, whatever `learn.model` is at the moment."""
+
+    def __init__(self, learn: "Learner", world: World) -> None:
+        self.learn, self.world, self.model = learn, world, learn.bare_model
+
+    def modules(self) -> dict[str, nn.Module]:
+        """The model, and the loss if it is a module."""
+        parts = {"model": self.model, "loss_func": self.learn.loss_func}
+        return {name: part for name, part in parts.items() if isinstance(part, nn.Module)}
+
+    def place(self) -> None:
+        """Move the model, the loss and the optimizers' state to this rank's device."""
+        for module in self.modules().values():
+            module.to(self.world.device)
+        self.learn.optimizers.place()
+
+    def wrap(self) -> None:
+        """At train start, make `learn.model` the wrapper, if this strategy has one."""
+
+    def unwrap(self) -> None:
+        """At train end, give the learner its own model back."""
+        self.learn.model = self.model
+
+    def call(self, fn: Callable[[nn.Module, Any], Any], batch: Any) -> Any:
         """`fn(model, batch)` on the user's own model."""
         return fn(self.model, batch)
 
@@ -31,6 +57,12 @@ class Replica:
         if role != "absent":
             add_gradients(loss, role, self.model.parameters())
 
+    def bind_optimizers(self) -> None:
+        """Called before a fit, once the optimizers exist and have its rates."""
+
+    def check_replicas(self) -> None:
+        """Raise if the ranks' weights have drifted apart."""
+
     def share_buffers(self, statistics: bool) -> None:
         """Give all ranks the same buffers; BatchNorm's running ones only with `statistics`."""
 
@@ -38,6 +70,19 @@ class Replica:
     def standing_in(self) -> Iterator[None]:
         """Run a batch that must leave no trace in the model's statistics."""
         yield
+
+    def state_dict(self) -> dict[str, Any]:
+        """The whole weights of each module, under plain keys. The tensors are the live ones, not copies."""
+        return {
+            name: {_plain(key): value for key, value in module.state_dict().items()}
+            for name, module in self.modules().items()
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Nothing changes unless all weights fit."""
+        matched = [(module, _matched(module, state[name])) for name, module in self.modules().items() if name in state]
+        for module, weights in matched:
+            module.load_state_dict(weights)
 
 
 def add_gradients(loss: Tensor, role: Role, parameters: Iterable[Tensor]) -> None:
@@ -50,23 +95,36 @@ def add_gradients(loss: Tensor, role: Role, parameters: Iterable[Tensor]) -> Non
         p.grad = None
     loss.backward()
     for p, grad in kept.items():
-        # One process would give the parameters that a weightless batch reaches a gradient of zero.
-        p.grad = p.grad.zero_() if grad is None and p.grad is not None and role == "weightless" else grad
+        if role == "weightless" and grad is None and p.grad is not None:
+            p.grad.zero_()  # as one process would give the parameters that such a batch reaches
+        else:
+            p.grad = grad
 
 
-def carried_state(model: nn.Module) -> dict[tuple[str, str], Any]:
-    """Tensors that modules hold as plain attributes, as a recurrent model holds its hidden state."""
-    return {
-        (path, name): value
-        for path, module in model.named_modules()
-        for name, value in vars(module).items()
-        if isinstance(value, Tensor | list | tuple)
-        and (parts := leaves(value))
-        and all(type(part) is Tensor for part in parts)
+def _plain(key: str) -> str:
+    return key.replace("_orig_mod.", "")
+
+
+def _matched(module: nn.Module, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """`saved` under the module's own keys, whatever wrappers either had."""
+    own = module.state_dict()
+    keys = {_plain(key): key for key in own}
+    saved = {_plain(str(key)): value for key, value in saved.items()}
+    if saved.keys() != keys.keys() and all(key.startswith("module.") for key in saved):
+        saved = {key.removeprefix("module."): value for key, value in saved.items()}
+    sized = [key for key in keys if key in saved and type(own[keys[key]]) is torch.Tensor]
+    problems = {
+        "missing": [key for key in keys if key not in saved],
+        "unexpected": [key for key in saved if key not in keys],
+        "of another shape": [key for key in sized if own[keys[key]].shape != getattr(saved[key], "shape", None)],
     }
+    if any(problems.values()):
+        listed = "; ".join(f"{kind}: {_first_few(names)}" for kind, names in problems.items() if names)
+        raise Mismatch(f"does not fit this {type(module).__name__}. Keys {listed}")
+    for key in keys:
+        own[keys[key]] = saved[key]  # in the module's own dict, which carries its layers' versions
+    return own
 
 
-def set_carried_state(model: nn.Module, state: dict[tuple[str, str], Any]) -> None:
-    """Put back what `carried_state` returned."""
-    for (path, name), value in state.items():
-        setattr(model.get_submodule(path), name, value)
+def _first_few(names: list[str]) -> str:
+    return ", ".join(names if len(names) <= 12 else [*names[:12], "…"])

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from learnlite import Mean
 from learnlite.distributed.parallel import join_results, split_batch
-from learnlite.distributed.trainer import synchronised_norms
+from learnlite.distributed.sync_bn import synchronised_norms
 from tests.loaders.test_shard import Continuing, Rows
 from tests.support import On, close, items, learner, net, plain_loop
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from learnlite import Callback, DataBunch, Learner, LearnerCallback, accuracy
-from learnlite.loop.callback import EVENTS
+from learnlite.loop.events import EVENTS
 from tests.loaders.test_shard import Continuing, Rows
 from tests.support import On, close, items, learner, net, plain_loop, weights
 

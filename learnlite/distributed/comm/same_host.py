@@ -147,7 +147,8 @@ def connect(world: World, gloo: Transport, timeout: float) -> Transport:
             address = listener.getsockname()
         addresses: list[Any] = world.gather(address, "the set-up of shared memory")
         with suppress(OSError):
-            for rank in range(world.rank) if all(addresses) else ():
+            earlier = world.rank if all(addresses) else 0
+            for rank in range(earlier):
                 peer = socket.socket(socket.AF_UNIX)
                 peer.connect(addresses[rank])
                 peer.sendall(world.rank.to_bytes(4))

@@ -109,7 +109,9 @@ class GroupWorld(World):
             self.transport.broadcast(flat, source)
         else:
             dist.broadcast(flat, source, self.device_group)
-        for tensor, part in zip(tensors, flat.split([len(p) for p in parts])) if self.rank != source else ():
+        if self.rank == source:
+            return
+        for tensor, part in zip(tensors, flat.split([len(p) for p in parts])):
             tensor.data.copy_(part.clone().view(tensor.dtype).view(tensor.shape))
 
     def fail(self, error: BaseException) -> BaseException:

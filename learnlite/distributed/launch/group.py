@@ -30,12 +30,18 @@ def in_launch() -> bool:
 
 def rank_distrib() -> int:
     """This process's global rank; 0 outside a launcher."""
-    return dist.get_rank() if dist.is_initialized() else launch.rank if (launch := detect()) else 0
+    if dist.is_initialized():
+        return dist.get_rank()
+    launch = detect()
+    return launch.rank if launch else 0
 
 
 def num_distrib() -> int:
     """The number of ranks; 0 outside a launcher."""
-    return dist.get_world_size() if dist.is_initialized() else launch.size if (launch := detect()) else 0
+    if dist.is_initialized():
+        return dist.get_world_size()
+    launch = detect()
+    return launch.size if launch else 0
 
 
 def choose_gpu(gpu: int | None) -> torch.device:
@@ -69,9 +75,11 @@ def setup_distrib(gpu: int | str | None = None, backend: str | None = None) -> i
     `backend` defaults to NCCL with CUDA, else gloo. In a plain script this only selects the GPU.
     """
     gpu = None if gpu is None else int(gpu)
-    device = choose_gpu(gpu) if gpu is not None or (not dist.is_initialized() and in_launch()) else None
-    if device and not dist.is_initialized() and (launch := detect()):
+    if not dist.is_initialized() and (launch := detect()):
+        device = choose_gpu(gpu)
         join(launch, meet(launch), backend or default_backend(device))
+    elif gpu is not None:
+        choose_gpu(gpu)
     return gpu
 
 

@@ -1,0 +1,130 @@
+"""The events of the loop: calling the hooks, applying their changes, and agreeing on the flags."""
+
+import difflib
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import fields
+from itertools import compress
+
+from ..base.world import World
+from .callback import Callback, Changes
+from .state import FLAGS, SHARED_FLAGS, VALUES, State
+
+EVENTS = (
+    "on_train_begin",
+    "on_epoch_begin",
+    "on_batch_begin",
+    "on_loss_begin",
+    "on_backward_begin",
+    "on_backward_end",
+    "on_step_end",
+    "on_batch_end",
+    "on_epoch_end",
+    "on_train_end",
+)
+
+Hook = Callable[..., Changes]
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The end of an error message about the unknown `name`."""
+    known = list(known)
+    close = difflib.get_close_matches(str(name), known, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"Choose from {', '.join(known)}."
+
+
+def check_callback(callback: object) -> None:
+    """Refuse what is no callback, and hooks that would never be called."""
+    if not isinstance(callback, Callback):
+        raise TypeError(
+            f"{callback!r} is not a Callback instance. Subclass Callback and pass an instance; "
+            "a class or function that takes the learner belongs in callback_fns."
+        )
+    for name in dir(type(callback)):
+        if name.startswith("on_") and name not in EVENTS and callable(getattr(type(callback), name)):
+            raise ValueError(f"{type(callback).__name__}.{name} is not an event. {suggest(name, EVENTS)}")
+    for event in EVENTS:
+        _bind(callback, event)
+
+
+def _bind(callback: Callback, event: str) -> Hook | None:
+    hook = getattr(callback, event)
+    if getattr(hook, "__func__", None) is Callback._ignore:
+        return None
+    known = [field.name for field in fields(State)]
+    parameters = inspect.signature(hook).parameters.values()
+    for p in parameters:
+        if p.name not in known and p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL):
+            raise ValueError(f"{type(callback).__name__}.{event} asks for {p.name!r}. {suggest(p.name, known)}")
+    if any(p.kind is p.VAR_KEYWORD for p in parameters):
+        return hook
+    wanted = [p.name for p in parameters if p.name in known]
+    return lambda **state: hook(**{name: state[name] for name in wanted})
+
+
+class Events:
+    """The hooks of one run. `outer` are those of the fit from which a hook has called `validate` or `get_preds`."""
+
+    def __init__(self, callbacks: Sequence[Callback], state: State, world: World, outer: "Events | None") -> None:
+        self.callbacks, self.state, self.world = callbacks, state, world
+        self.running: tuple[Callback, str] | None = None
+        # A hook that calls `validate` must not be called by it in turn.
+        self.busy: list[tuple[Callback, str] | None] = [*outer.busy, outer.running] if outer else []
+        self.hooks = {event: self._hooks_of(event) for event in EVENTS}
+        self.agreed = self._events_that_raise_flags() if world.size > 1 else set()
+
+    def fire(self, event: str) -> None:
+        """Run the hooks of one event."""
+        state = self.state.__dict__
+        for callback, hook in self.hooks[event]:
+            self.running = callback, event
+            changes = hook(**state)
+            if changes is not None:
+                self._apply(changes, f"{type(callback).__name__}.{event}")
+        if event in self.agreed:
+            self._agree_on_flags(event)
+
+    @contextmanager
+    def span(self, name: str) -> Iterator[None]:
+        """Fire `on_<name>_begin`, and `on_<name>_end` however the block ends."""
+        try:
+            self.fire(f"on_{name}_begin")
+            yield
+        except BaseException as error:
+            cause = self.world.fail(error)
+            self.state.exception = cause
+            for callback, hook in self.hooks[f"on_{name}_end"]:
+                try:
+                    hook(**self.state.__dict__)
+                except Exception as second:
+                    cause.add_note(f"Then {type(callback).__name__}.on_{name}_end raised {second!r}")
+            if cause is error:
+                raise
+            raise cause from None
+        self.fire(f"on_{name}_end")
+
+    def _hooks_of(self, event: str) -> list[tuple[Callback, Hook]]:
+        free = [callback for callback in self.callbacks if (callback, event) not in self.busy]
+        return [(callback, hook) for callback in free if (hook := _bind(callback, event))]
+
+    def _events_that_raise_flags(self) -> set[str]:
+        """Ranks may hold different callbacks, so all agree after an event if any could raise a flag there."""
+        own = [any(callback._raises_flags for callback, _ in self.hooks[event]) for event in EVENTS]
+        return set(compress(EVENTS, self.world.any_of(own, "the start of work")))
+
+    def _agree_on_flags(self, event: str) -> None:
+        own = [getattr(self.state, flag) for flag in SHARED_FLAGS]
+        for flag in compress(SHARED_FLAGS, self.world.any_of(own, event)):
+            setattr(self.state, flag, True)
+
+    def _apply(self, changes: object, source: str) -> None:
+        if not isinstance(changes, Mapping):
+            raise TypeError(f"{source} returned {type(changes).__name__}; return None or a dict of changes.")
+        for key, value in changes.items():
+            if key in VALUES:
+                setattr(self.state, key, value)
+            elif key not in FLAGS:
+                raise ValueError(f"{source} returned the unknown key {key!r}. {suggest(key, FLAGS + VALUES)}")
+            elif value:  # one callback's False never lowers another's flag
+                setattr(self.state, key, True)

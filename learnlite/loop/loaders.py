@@ -1,0 +1,83 @@
+"""This rank's view of a learner's loaders, and how far training has read."""
+
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from ..data.bunch import Loader
+from ..data.plan import generators
+from ..data.shard import PlannedShard, Shard, make_shard
+from .position import Position
+from .strategy import Mismatch
+
+if TYPE_CHECKING:
+    from ..learner import Learner
+
+
+class Loaders:
+    """Shards are made at first use, again when a callback has replaced a loader, and closed by `exits`."""
+
+    def __init__(self, learn: "Learner", position: Position, exits: ExitStack) -> None:
+        self.learn, self.position, self.exits = learn, position, exits
+        self.resume_at = 0  # the place in the epoch's order from which the next training pass goes on
+        self._shards: dict[bool, Shard] = {}
+
+    @property
+    def train(self) -> Shard:
+        """The shard of `data.train_dl`."""
+        return self._current(self.learn.data.train_dl, train=True)
+
+    @property
+    def valid(self) -> Shard | None:
+        """The shard of `data.valid_dl`, if there is one."""
+        loader = self.learn.data.valid_dl
+        return None if loader is None else self._current(loader, train=False)
+
+    def open_all(self) -> None:
+        """Shard both loaders now, so that a mistake in either shows before the first batch."""
+        self._current(self.learn.data.train_dl, train=True)
+        if self.learn.data.valid_dl is not None:
+            self._current(self.learn.data.valid_dl, train=False)
+
+    def open(self, loader: Loader, train: bool = False, keep_all: bool = False) -> Shard:
+        """Shard any loader until the run ends. All ranks call this together."""
+        shard = make_shard(loader, self.learn.world, self.learn.seed, train, keep_all)
+        self.exits.callback(shard.close)
+        return shard
+
+    def state_dict(self) -> dict[str, Any]:
+        """In mid-epoch, the generators' state is that of the epoch's start, from which its order is drawn again."""
+        loader = self.learn.data.train_dl
+        state: dict[str, Any] = {
+            "epochs": self.learn.epochs_seen - self.position.midway,
+            "position": self.resume_at,
+            "generators": [generator.get_state() for generator in generators(loader)],
+            "ranks": self.learn.world.size,
+            "batch_size": getattr(loader, "batch_size", None),
+        }
+        if self.position.midway:
+            state.update(position=self.train.position, generators=self.train.generators_at_start)
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["position"] and not self._can_go_on_from(state):
+            raise Mismatch(
+                "was made in mid-epoch of a stream or an own_share loader. Resume with the same ranks and batch size"
+            )
+        if state["epochs"] > self.learn.epochs_seen:
+            self.train.replay(range(self.learn.epochs_seen, state["epochs"]))
+        for generator, saved in zip(generators(self.learn.data.train_dl), state["generators"]):
+            generator.set_state(saved)
+        self.learn.epochs_seen, self.resume_at = state["epochs"], state["position"]
+
+    def _can_go_on_from(self, state: dict[str, Any]) -> bool:
+        """A plan's position counts items, and a stream's counts batches."""
+        shard = self.train
+        if isinstance(shard, PlannedShard) or state["ranks"] == self.learn.world.size:
+            return True
+        return not shard.own and state["batch_size"] == getattr(shard, "batch_size", None)
+
+    def _current(self, loader: Loader, train: bool) -> Shard:
+        known = self._shards.get(train)
+        if known is None or (loader is not known and loader is not known.source):
+            known = self._shards[train] = self.open(loader, train)
+        return known

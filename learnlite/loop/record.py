@@ -1,0 +1,129 @@
+"""The record of a fit: named series of steps, values and weights."""
+
+import math
+import uuid
+from array import array
+from collections import defaultdict
+from datetime import UTC, datetime
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..base.world import Number
+from ..scores.scoring import Score
+
+MAX_PENDING = 10_000
+"""How many values of a series may wait on a GPU before they are fetched."""
+
+
+class Series:
+    """Values in the order of their steps. One that is on a GPU stays there until the series is read."""
+
+    def __init__(self) -> None:
+        self.steps = array("q")
+        self._values = array("d")
+        self._weights = array("d")
+        self._pending: list[Number] = []  # value, weight, value, weight, …
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    @property
+    def values(self) -> "array[float]":
+        self.fetch()
+        return self._values
+
+    @property
+    def weights(self) -> "array[float]":
+        self.fetch()
+        return self._weights
+
+    def add(self, step: int, value: Number, weight: Number = 1.0) -> None:
+        """Append a value."""
+        self.steps.append(step)
+        if self._pending or isinstance(value, Tensor) or isinstance(weight, Tensor):
+            self._pending += value, weight
+            if len(self._pending) >= 2 * MAX_PENDING:
+                self.fetch()
+        else:
+            self._values.append(value)
+            self._weights.append(weight)
+
+    def fetch(self) -> None:
+        """Read the values that wait on a GPU, all at once."""
+        if not self._pending:
+            return
+        tensors = [x.double() for x in self._pending if isinstance(x, Tensor)]
+        fetched = iter(torch.stack(tensors).tolist())
+        numbers = [next(fetched) if isinstance(x, Tensor) else x for x in self._pending]
+        self._values.extend(numbers[::2])
+        self._weights.extend(numbers[1::2])
+        self._pending = []
+
+    def state_dict(self) -> dict[str, Tensor]:
+        columns = {"steps": self.steps, "values": self.values, "weights": self.weights}
+        return {name: torch.from_numpy(np.array(column)) for name, column in columns.items()}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.steps = array("q", state["steps"].numpy().tobytes())
+        self._values = array("d", state["values"].numpy().tobytes())
+        self._weights = array("d", state["weights"].numpy().tobytes())
+        self._pending = []
+
+
+class NamedSeries:
+    """A series per name, each made when it is first asked for."""
+
+    def __init__(self) -> None:
+        self.by_name: defaultdict[str, Series] = defaultdict(Series)
+
+    def __getitem__(self, name: str) -> Series:
+        return self.by_name[name]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: series.state_dict() for name, series in self.by_name.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, saved in state.items():
+            self[name].load_state_dict(saved)
+
+
+class Record:
+    """`merged` holds values over all ranks, and `own` this rank's, each weighted by its share in the merged one.
+
+    Both have `train/loss` per batch and `valid/<score>` per epoch. `merged` also has `lr`, and `own` `time/<what>`.
+    """
+
+    def __init__(self, rank: int = 0) -> None:
+        self.rank = rank
+        self.run_id = uuid.uuid4().hex
+        self.started = datetime.now(UTC).isoformat(timespec="seconds")
+        self.merged, self.own = NamedSeries(), NamedSeries()
+
+    def add(self, name: str, step: int, score: Score) -> None:
+        """Append a score to both."""
+        self.merged[name].add(step, score.value)
+        self.own[name].add(step, score.own, score.share)
+
+    def fetch(self) -> None:
+        """Leave no value on a GPU."""
+        for series in *self.merged.by_name.values(), *self.own.by_name.values():
+            series.fetch()
+
+    def state_dict(self) -> dict[str, Any]:
+        """What all ranks need. Each saves its `own` beside it."""
+        timings = {name: series.state_dict() for name, series in self.own.by_name.items() if name.startswith("time/")}
+        return {"run_id": self.run_id, "started": self.started, "merged": self.merged.state_dict(), "timings": timings}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Rank 0 gets the whole past at full weight. That stands if the number of ranks has changed."""
+        self.run_id, self.started = state["run_id"], state["started"]
+        self.merged.load_state_dict(state["merged"])
+        self.own.load_state_dict(state["timings"])
+        for name, saved in state["merged"].items():
+            if name.startswith(("train/", "valid/")):
+                values = saved["values"] if self.rank == 0 else torch.full_like(saved["values"], math.nan)
+                shares = torch.full_like(values, float(self.rank == 0))
+                self.own[name].load_state_dict({"steps": saved["steps"], "values": values, "weights": shares})

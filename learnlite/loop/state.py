@@ -1,0 +1,55 @@
+"""What hooks see of the loop, and what they may change."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from ..base.world import Number
+
+SHARED_FLAGS = ("skip_step", "skip_zero", "skip_validate", "stop_epoch", "stop_training")
+FLAGS = ("skip_bwd", *SHARED_FLAGS)
+VALUES = ("last_input", "last_target", "last_output", "last_loss", "last_metrics")
+
+
+class Kind(Enum):
+    """What a run is for."""
+
+    FIT = "fit"
+    VALIDATE = "validate"
+    PREDICT = "predict"
+
+
+@dataclass
+class State:
+    """Where the loop is. Hooks receive these fields as keyword arguments."""
+
+    kind: Kind
+    n_epochs: int = 0
+    epoch: int = 0
+    iteration: int = 0  # training batches finished in this fit
+    num_batch: int = 0  # batches finished in this pass
+    n_batches: int | None = None  # in this pass; None for a stream of unknown length
+    train: bool = False
+    turn: int = 0  # which optimizer is at work
+    stand_in: bool = False  # this rank has run out of batches, and this one counts for nothing
+    n_items: int = 0  # in this rank's batch
+    last_input: Any = None
+    last_target: Any = None
+    last_output: Any = None
+    last_loss: Any = None  # of this rank's batch
+    batch_loss: Number | None = None  # over all ranks, once backward has run
+    last_metrics: Any = None
+    exception: BaseException | None = None
+    skip_bwd: bool = False
+    skip_step: bool = False
+    skip_zero: bool = False
+    skip_validate: bool = False
+    stop_epoch: bool = False
+    stop_training: bool = False
+
+    @property
+    def halted(self) -> bool:
+        """Whether the current pass must end. Only an explicit `stop_epoch` in a fit cuts a validation short."""
+        if self.train:
+            return self.stop_epoch or self.stop_training
+        return self.stop_epoch and not self.stop_training and self.kind is Kind.FIT

@@ -18,8 +18,8 @@ class SaveBest(Tracker):
         if self.learn.world.rank == 0:
             prepare_folder(model_file(self.learn, self.name).parent)
 
-    def on_epoch_end(self, **_: object) -> None:
-        value = self.monitor.read(self.learn)
+    def on_epoch_end(self, exception: BaseException | None = None, **_: object) -> None:
+        value = self.monitor.read(self.learn) if exception is None else None
         if value is not None and self.monitor.improves(value):
             self.learn.save(self.name)
 

@@ -58,9 +58,10 @@ class Checkpoint(Callback):
     def on_train_begin(self, **_: object) -> None:
         require_loadable_callbacks(self.learn.current_run)
 
-    def on_batch_end(self, train: bool, **_: object) -> None:
-        if self.learn.optimizers.accumulating:
-            return  # half-accumulated gradients differ from rank to rank
+    def on_batch_end(self, train: bool, exception: BaseException | None, **_: object) -> None:
+        # Half-accumulated gradients differ from rank to rank, and a hook that failed has left its work half done.
+        if self.learn.optimizers.accumulating or exception is not None:
+            return
         self.updates += train
         due = train and self.every_steps and self.updates % self.every_steps == 0
         terminated = self.learn.world.union(self.terminated, "Checkpoint, which every rank needs")
@@ -70,8 +71,9 @@ class Checkpoint(Callback):
             self.learn.world.barrier("rank 0 to write the checkpoint")
             raise SystemExit(128 + signal.SIGTERM)
 
-    def on_epoch_end(self, **_: object) -> None:
-        self._save()
+    def on_epoch_end(self, exception: BaseException | None, **_: object) -> None:
+        if exception is None:
+            self._save()
 
     def on_train_end(self, exception: BaseException | None, **_: object) -> None:
         if exception is not None:

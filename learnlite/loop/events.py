@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
 from itertools import compress
+from typing import NoReturn
 
 from ..base.world import World
 from .callback import Callback, Changes
@@ -20,6 +21,8 @@ EVENTS = (
     "on_backward_end",
     "on_step_end",
     "on_batch_end",
+    "on_validate_begin",
+    "on_validate_end",
     "on_epoch_end",
     "on_train_end",
 )
@@ -75,34 +78,46 @@ class Events:
         self.agreed = self._events_that_raise_flags() if world.size > 1 else set()
 
     def fire(self, event: str) -> None:
-        """Run the hooks of one event."""
-        state = self.state.__dict__
-        for callback, hook in self.hooks[event]:
-            self.running = callback, event
-            changes = hook(**state)
-            if changes is not None:
-                self._apply(changes, f"{type(callback).__name__}.{event}")
+        """Run the hooks of one event. If it ends something, all of them run, whatever an earlier one raised."""
+        state, hooks = self.state.__dict__, iter(self.hooks[event])
+        try:
+            for callback, hook in hooks:
+                self.running = callback, event
+                changes = hook(**state)
+                if changes is not None:
+                    self._apply(changes, f"{type(callback).__name__}.{event}")
+        except BaseException as error:
+            if event.endswith("_end"):
+                self._end_after(error, event, hooks)
+            raise
         if event in self.agreed:
             self._agree_on_flags(event)
 
     @contextmanager
     def span(self, name: str) -> Iterator[None]:
         """Fire `on_<name>_begin`, and `on_<name>_end` however the block ends."""
+        end = f"on_{name}_end"
         try:
             self.fire(f"on_{name}_begin")
             yield
         except BaseException as error:
-            cause = self.world.fail(error)
-            self.state.exception = cause
-            for callback, hook in self.hooks[f"on_{name}_end"]:
-                try:
-                    hook(**self.state.__dict__)
-                except Exception as second:
-                    cause.add_note(f"Then {type(callback).__name__}.on_{name}_end raised {second!r}")
-            if cause is error:
-                raise
-            raise cause from None
-        self.fire(f"on_{name}_end")
+            self._end_after(error, end, self.hooks[end])
+        self.fire(end)
+
+    def _end_after(self, error: BaseException, event: str, hooks: Iterable[tuple[Callback, Hook]]) -> NoReturn:
+        """Run `hooks` without letting one of them hide `error`, or wait for a rank that will not come."""
+        # A hook may catch the error of a `validate` that it called, and the fit then goes on.
+        cause = error if self.busy else self.world.fail(error)
+        self.state.exception = cause
+        for callback, hook in hooks:
+            self.running = callback, event
+            try:
+                hook(**self.state.__dict__)
+            except Exception as second:
+                cause.add_note(f"Then {type(callback).__name__}.{event} raised {second!r}")
+        if cause is error:
+            raise error
+        raise cause from None
 
     def _hooks_of(self, event: str) -> list[tuple[Callback, Hook]]:
         free = [callback for callback in self.callbacks if (callback, event) not in self.busy]

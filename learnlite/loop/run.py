@@ -133,10 +133,12 @@ class Run:
                 scorer.add(loss, state.last_output, state.last_target, state.n_items, shard.keys)
 
         self._begin_pass(train=False)
-        self.run_pass(shard, score_batch)
-        self.scores = scorer.merge()
-        state.last_metrics = [float(score.value) for score in self.scores]
-        return [float(score.value) for score in self.scores]
+        with self.events.span("validate"):
+            self.run_pass(shard, score_batch)
+            self.scores = scorer.merge()
+            values = [float(score.value) for score in self.scores]
+            state.last_metrics = list(values)
+        return values
 
     @torch.no_grad()
     def predict(self, shard: Shard) -> tuple[Any, Any]:
@@ -149,8 +151,9 @@ class Run:
                 predictions.add(state.last_output, state.last_target, state.n_items, shard.keys)
 
         self._begin_pass(train=False)
-        self.run_pass(shard, keep_batch)
-        return predictions.merge(self.world, once_each=True)
+        with self.events.span("validate"):
+            self.run_pass(shard, keep_batch)
+            return predictions.merge(self.world, once_each=True)
 
     def run_pass(self, shard: Shard, work: Callable[[], None], start: int = 0) -> None:
         """Put each batch into the state, and do `work` on it between the batch events."""

@@ -30,7 +30,8 @@ def test_events_come_in_order():
     seen = []
     log = On(**{event[3:]: partial(lambda name, *_: seen.append(name), event) for event in EVENTS})
     learner(4, 4, callbacks=[log]).fit(1)
-    assert seen == [*EVENTS[:8], "on_batch_begin", "on_loss_begin", "on_batch_end", *EVENTS[8:]]
+    validation = ["on_validate_begin", "on_batch_begin", "on_loss_begin", "on_batch_end", "on_validate_end"]
+    assert seen == [*EVENTS[:8], *validation, "on_epoch_end", "on_train_end"]
 
 
 def test_callbacks_run_by_order_and_read_through_to_the_learner():

@@ -71,7 +71,10 @@ def close(actual, expected, tolerance=1e-9):
 
 
 class On(Callback):
-    """A callback from lambdas: `On(batch_end=lambda learn, state: …)`, on one rank or all."""
+    """A callback from lambdas: `On(batch_end=lambda learn, state: …)`, on one rank or all.
+
+    A lambda's result counts as changes only if it is a dict.
+    """
 
     def __init__(self, rank=None, **hooks):
         self.rank = rank
@@ -79,7 +82,10 @@ class On(Callback):
             setattr(self, f"on_{event}", partial(self._call, hook))
 
     def _call(self, hook, **_):
-        return hook(self.learn, self.learn.state) if self.rank in (None, self.learn.world.rank) else None
+        if self.rank not in (None, self.learn.world.rank):
+            return None
+        result = hook(self.learn, self.learn.state)
+        return result if isinstance(result, dict) else None
 
 
 class Seen(Callback):

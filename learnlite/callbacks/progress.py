@@ -28,10 +28,13 @@ class Progress(Callback):
         if self.phase != (epoch, train):
             self.phase, self.began = (epoch, train), now
         if now - self.refreshed >= REFRESH_SECONDS:
-            self.refreshed, state = now, self.learn.state
+            self.refreshed = now
+            state = self.learn.state
             # A loss on a GPU is not shown: reading it would stall the host.
             note = f"loss {state.batch_loss:.4g}" if train and isinstance(state.batch_loss, float) else ""
-            title = f"epoch {epoch} of {state.n_epochs}{'' if train else ', validating'}" if self.table else "lr_find"
+            title = f"epoch {epoch} of {state.n_epochs}" if self.table else "lr_find"
+            if not train:
+                title += ", validating"
             self._show("bar", title, state.num_batch + 1, state.n_batches, now - self.began, note)
 
     def on_epoch_end(self, **_: object) -> None:

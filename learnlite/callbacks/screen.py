@@ -29,8 +29,9 @@ class TextScreen:
 
     def row(self, cells: Sequence[str]) -> None:
         self.close()
-        for line in [cells] if self.rows else [self.header, cells]:
-            print(text_row(self.header, line), flush=True)
+        if not self.rows:
+            print(text_row(self.header, self.header), flush=True)
+        print(text_row(self.header, cells), flush=True)
         self.rows += 1
 
     def graph(self, history: History) -> None:

@@ -70,9 +70,12 @@ def generators(loader: Any) -> list[torch.Generator]:
 
 def whole_sampler(loader: DataLoader[Any]) -> Any:
     """What yields the loader's indices or index batches, with any `DistributedSampler` made whole."""
-    *outer, sampler = sampler_chain(loader)[bool(batch_size(loader)) :]
+    chain = sampler_chain(loader)
+    if batch_size(loader):  # `cut` does the work of a plain batch sampler
+        chain = chain[1:]
+    *outer, sampler = chain
     if not isinstance(sampler, DistributedSampler):
-        return [*outer, sampler][0]
+        return chain[0]
     whole = copy.copy(sampler)
     whole.rank, whole.num_replicas = 0, 1
     whole.num_samples = whole.total_size = len(whole.dataset)  # type: ignore[arg-type]

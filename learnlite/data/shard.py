@@ -127,7 +127,9 @@ class PlannedShard(Shard):
         return self.position == self.plan.edges[-1]
 
     def replay(self, epochs: range) -> None:
-        for epoch in () if plans.is_stateless(self.source) else epochs:
+        if plans.is_stateless(self.source):
+            return
+        for epoch in epochs:
             Shard.start(self, epoch)
             self._draw()
 
@@ -140,8 +142,12 @@ class PlannedShard(Shard):
         batched, last = self.source.batch_sampler is not None, len(plan.edges) - 1
         for step in range(plan.steps(ranks)):
             start, end = next(spans, (0, 0))
-            self.keys, self.position = plan.keys[start:end], int(plan.edges[min((step + 1) * ranks, last)])
-            yield (next(batches), (end - start) * batched) if end else (NOTHING, 0)
+            self.keys = plan.keys[start:end]
+            self.position = int(plan.edges[min((step + 1) * ranks, last)])
+            if not end:
+                yield NOTHING, 0
+            else:
+                yield next(batches), end - start if batched else 0
 
     def _draw(self) -> plans.Plan:
         with private_random_state(self._order_seed()):
@@ -217,9 +223,12 @@ class StreamShard(Shard):
             stop_loader_workers(self.reading)
 
     def _own_steps(self) -> Iterator[tuple[Any, int]]:
-        self.groups, self.ahead, self.checked = self._groups(self.position), None, self.readers == 1
+        self.groups = self._groups(self.position)
+        self.ahead = None
+        self.checked = self.readers == 1  # that all ranks read the same stream
         while True:
-            (batch, anyone), self.ahead = self.ahead or self._advance(), None
+            batch, anyone = self.ahead or self._advance()
+            self.ahead = None
             if not anyone:
                 break
             self.position += self.readers

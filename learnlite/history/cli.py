@@ -27,7 +27,10 @@ def main(argv: list[str] | None = None) -> int:
     plot.add_argument("--ranks", action="store_true", help="show the ranks of one run side by side")
     args = parser.parse_args(argv)
     try:
-        _show(args) if args.command == "show" else _plot(args)
+        if args.command == "show":
+            _show(args)
+        else:
+            _plot(args)
         sys.stdout.flush()
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -28,7 +28,9 @@ class MissingHistory(HistoryError, FileNotFoundError):
 
 def row_shape(table: str, n_scores: int) -> tuple[int, ...]:
     """The shape of one row of a table."""
-    return () if table in PER_BATCH else (len(TIMINGS) if table == "timings" else n_scores,)
+    if table in PER_BATCH:
+        return ()
+    return (len(TIMINGS) if table == "timings" else n_scores,)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

@@ -66,9 +66,7 @@ def plot_ranks(path: Run, fig: Figure | None = None) -> Figure:
         means = np.array([x.mean() if len(x := own[np.isfinite(own)]) else np.nan for own in ranks])
         bars = ax.bar(range(len(means)), means, 0.8 if len(means) <= 32 else 1.0, color="C0")
         if len(means) <= 8:
-            ax.bar_label(
-                bars, [f"{x:,.0f}" if x >= 1000 else f"{x:.3g}" if x == x else "" for x in means], fontsize="small"
-            )
+            ax.bar_label(bars, [_bar_text(mean) for mean in means], fontsize="small")
         elif np.isfinite(means).any() and np.nanmax(off := abs(means - np.nanmedian(means))) > 0.1 * np.nanmax(means):
             odd = int(np.nanargmax(off))
             bars[odd].set(color="C1", label=f"rank {odd}, furthest from the median")
@@ -166,7 +164,16 @@ def _finite(values: np.ndarray) -> np.ndarray:
 
 
 def _marker(values: np.ndarray) -> str:
-    return "o" if np.isfinite(values).sum() <= 30 else "" if np.isfinite(values).all() else "."
+    finite = np.isfinite(values)
+    if finite.sum() <= 30:
+        return "o"
+    return "" if finite.all() else "."  # a value between two gaps has no line to show it
+
+
+def _bar_text(value: float) -> str:
+    if np.isnan(value):
+        return ""
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
 
 
 def _label(ax: Axes, title: str, counting: str) -> None:

@@ -22,7 +22,9 @@ def read_history(cache_path: str | Path, *, per_rank: bool = True) -> History:
     run, read = _open(cache_path)
     ranks = range(run["world_size"])
     history = History(run, *_merged(read, ranks), np.array(read("lrs", 0)), named_timings(read("timings", 0)))
-    for rank in ranks if per_rank else ():
+    if not per_rank:
+        return history
+    for rank in ranks:
         losses, metrics = np.array(read("losses", rank)), np.array(read("metrics", rank))
         history.ranks.append(RankHistory(losses, metrics, named_timings(read("timings", rank))))
     return history

@@ -1,21 +1,29 @@
 """Rows of figures as plain text or HTML."""
 
 import html
+import math
 from collections.abc import Iterable, Sequence
 
 
 def cells(row: Iterable[float]) -> list[str]:
     """An epoch's number, its scores and its seconds, as text."""
     epoch, *scores, seconds = row
-    shown = ["-" if x != x else f"{x:.6f}" if x == 0 or 1e-4 <= abs(x) < 1e4 else f"{x:.3e}" for x in scores]
-    time = (
-        "-"
-        if seconds != seconds
-        else f"{seconds:.2f}s"
-        if seconds < 60
-        else "{:.0f}:{:02.0f}".format(*divmod(seconds // 1, 60))
-    )
-    return [f"{epoch:.0f}", *shown, time]
+    return [f"{epoch:.0f}", *map(_score, scores), _duration(seconds)]
+
+
+def _score(value: float) -> str:
+    if math.isnan(value):
+        return "-"
+    return f"{value:.6f}" if value == 0 or 1e-4 <= abs(value) < 1e4 else f"{value:.3e}"
+
+
+def _duration(seconds: float) -> str:
+    if math.isnan(seconds):
+        return "-"
+    if seconds < 60:
+        return f"{seconds:.2f}s"
+    minutes, rest = divmod(seconds // 1, 60)
+    return f"{minutes:.0f}:{rest:02.0f}"
 
 
 def text_row(header: Sequence[str], row: Sequence[str]) -> str:

@@ -40,10 +40,11 @@ class Augmented(TensorDataset):
 
 
 def kill_at(iteration, number=signal.SIGKILL, train=True):
-    return On(
-        rank=1,
-        batch_begin=lambda _, s: os.kill(os.getpid(), number) if (s.iteration, s.train) == (iteration, train) else None,
-    )
+    def kill(_, state):
+        if (state.iteration, state.train) == (iteration, train):
+            os.kill(os.getpid(), number)
+
+    return On(rank=1, batch_begin=kill)
 
 
 def noisy_job(spread, path, *more, workers=0, epochs=3):
@@ -199,7 +200,7 @@ def test_the_interrupted_learner_itself_resumes_exactly():
 
 
 def test_a_file_saved_in_mid_schedule_loads_without_the_schedule():
-    learn = learner(callbacks=[On(epoch_end=lambda learn, _: learn.save("mid") and None)])
+    learn = learner(callbacks=[On(epoch_end=lambda learn, _: learn.save("mid"))])
     learn.fit_one_cycle(1, 0.1)
     learn.fit(1, 0.1, callbacks=[Schedule(partial(StepLR, step_size=1))])
     group = learner().load("mid").opt.param_groups[0]
@@ -251,7 +252,7 @@ def test_a_full_disk_leaves_the_previous_file():
 
 def test_save_with_or_without_a_rank_check(launched):
     def job(spread):
-        learn = spread(learner(callbacks=[On(epoch_end=lambda learn, _: learn.save("wrapped") and None)]))
+        learn = spread(learner(callbacks=[On(epoch_end=lambda learn, _: learn.save("wrapped"))]))
         learn.fit(1, 0.1)
         if torch.distributed.get_rank() == 0:
             learn.save("all")

@@ -134,7 +134,7 @@ def test_layers_frozen_and_unfrozen_mid_fit_and_between_fits(everywhere):
 
 def test_freezing_inside_an_accumulation_window(everywhere):
     def job(spread, bs=2):
-        freeze = On(batch_begin=lambda learn, s: learn.bare_model[0].requires_grad_(s.iteration < 1) and None)
+        freeze = On(batch_begin=lambda learn, s: learn.bare_model[0].requires_grad_(s.iteration < 1))
         spread(learn := learner(bs=bs, callbacks=[Accumulate(2), freeze])).fit(1, 0.1)
         return weights(learn.model)
 
@@ -142,17 +142,15 @@ def test_freezing_inside_an_accumulation_window(everywhere):
 
 
 def test_validate_in_mid_epoch_scores_rank_0s_model(launched):
-    def compare(learn, _):
+    def compare(learn, state):
+        if not state.train:
+            return
         together = learn.validate()
         close(together, learn.world.broadcast(learn.validate(local=True)))
         learn.compared += 1
 
     def job(spread):
-        learn = spread(
-            learner(
-                model=net(nn.BatchNorm1d(5)), callbacks=[On(batch_end=lambda *a: a[1].train and compare(*a) or None)]
-            )
-        )
+        learn = spread(learner(model=net(nn.BatchNorm1d(5)), callbacks=[On(batch_end=compare)]))
         learn.compared = 0
         learn.fit(1, 0.1)
         return learn.compared
@@ -221,7 +219,7 @@ def test_drift_is_named(everywhere, change):
     "mistake", [lambda learn: learn.validate(), lambda learn: learn.bare_model[0].requires_grad_(False)]
 )
 def test_ranks_out_of_step_get_an_error(everywhere, mistake):
-    lone = On(rank=0, batch_end=lambda learn, _: mistake(learn) and None)
+    lone = On(rank=0, batch_end=lambda learn, _: mistake(learn))
     with pytest.raises(RuntimeError, match="out of step.*local=True"):
         everywhere(lambda spread: spread(learner(callbacks=[lone])).fit(1))
 

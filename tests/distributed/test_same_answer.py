@@ -160,7 +160,10 @@ def test_one_cycle_is_torchs_curve_over_real_updates(everywhere, ranks):
     rates, schedule = [], []
 
     def follow(model, opt, step):
-        schedule[0].step() if step else schedule.append(torch.optim.lr_scheduler.OneCycleLR(opt, 0.1, total_steps=12))
+        if step == 0:
+            schedule.append(torch.optim.lr_scheduler.OneCycleLR(opt, 0.1, total_steps=12))
+        else:
+            schedule[0].step()
         rates.append(opt.param_groups[0]["lr"])
 
     model, _ = plain_loop(DataLoader(items(70), 12), epochs=2, before_step=follow)

@@ -23,7 +23,7 @@ def test_a_subclass_may_have_methods_of_the_loops_names(everywhere):
 
 
 def test_a_users_attributes_are_left_alone_during_a_fit():
-    append = On(epoch_end=lambda learn, s: [getattr(learn, name).append(s.epoch) for name in FREE_NAMES] and None)
+    append = On(epoch_end=lambda learn, s: [getattr(learn, name).append(s.epoch) for name in FREE_NAMES])
     learn = learner(callbacks=[append])
     for name in FREE_NAMES:
         setattr(learn, name, [])

@@ -74,7 +74,7 @@ def test_spread_arguments_and_transforms():
     close(learn.recorder.val_losses, [F.cross_entropy(model(x, x), y).item()])
 
 
-def test_predictions_without_targets_leave_modes_and_streams_alone():
+def test_predictions_without_targets_leave_modes_and_random_state_alone():
     x = items(7).tensors[0]
     learn, state = learner(model=net(nn.Dropout())), torch.get_rng_state()
     outputs, targets = learn.get_preds(DataLoader(TensorDataset(x), 3, shuffle=True), activ=torch.sigmoid)
@@ -101,7 +101,7 @@ def test_each_prediction_pass_draws_anew_and_orders_the_leaves_that_are_rows():
 
 
 def test_validate_inside_a_fit_keeps_the_carried_state():
-    look = On(batch_end=lambda learn, s: learn.validate() and None if s.train else None)
+    look = On(batch_end=lambda learn, s: learn.validate() if s.train else None)
     learn = learner(Rows(), Rows(), 4, Continuing(), callbacks=[look])
     learn.fit(1, 0.01)
     assert learn.model.checked == 7 + 9 * 7

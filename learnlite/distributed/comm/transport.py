@@ -62,10 +62,8 @@ class Transport:
         """Every rank's frame. All frames have one length."""
         # Gloo's own gather goes through a worker thread, and takes a round per rank.
         # Here row `i` is the frame of rank `rank + i`, and each round doubles the rows known.
-        rows, began = (
-            torch.frombuffer(bytearray(frame * self.size), dtype=torch.uint8).view(self.size, -1),
-            perf_counter(),
-        )
+        rows = torch.frombuffer(bytearray(frame * self.size), dtype=torch.uint8).view(self.size, -1)
+        began = perf_counter()
         known = 1
         while known < self.size:
             new = min(known, self.size - known)

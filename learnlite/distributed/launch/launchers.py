@@ -69,7 +69,11 @@ def _mpi(name: str, numbers: list[int], local_size: str | None, job: str) -> Lau
     rank, size, local_rank = numbers
     one_node = local_size == str(size) or size == 1
     hosts = _sagemaker_hosts()
-    address = os.environ.get("MASTER_ADDR") or (LOOPBACK if one_node else hosts[0] if hosts else None)
+    address = os.environ.get("MASTER_ADDR") or None
+    if address is None and one_node:
+        address = LOOPBACK
+    elif address is None and hosts:
+        address = hosts[0]
     job = job if one_node or _any_set("PMIX_NAMESPACE") else ""
     return Launch(name, rank, size, local_rank, address, _port(zlib.crc32(job.encode())), job, one_node)
 

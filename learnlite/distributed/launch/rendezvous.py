@@ -21,7 +21,8 @@ MEETING_TIMEOUT = timedelta(minutes=15)
 def meet(launch: Launch) -> dist.Store:
     """A store that all ranks share, with no key left from an earlier attempt."""
     address, port = (launch.address, launch.port) if launch.address else _ask_mpi(launch)
-    if interface := loopback_interface() if launch.one_node else _interface_towards(address):
+    interface = loopback_interface() if launch.one_node else _interface_towards(address)
+    if interface:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     hosting = launch.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     options: dict[str, Any] = {}

@@ -17,7 +17,8 @@ from ..base.torch_private import compiled
 from ..data.batches import is_pair, spread, to_device
 from ..data.shard import Shard
 from ..scores.losses import LossReader, Mean, Sum
-from ..scores.scoring import Predictions, Score, Scorer, try_metrics
+from ..scores.predictions import Predictions
+from ..scores.scoring import Score, Scorer, try_metrics
 from .callback import Callback
 from .carried import carried_state, reset_carried_state, set_carried_state
 from .events import Events

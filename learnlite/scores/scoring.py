@@ -12,9 +12,10 @@ import numpy as np
 import torch
 
 from ..base.world import Number, World
-from ..data.batches import cpu_copy, join_rows, spread
+from ..data.batches import spread
 from .losses import Mean, Sum, as_number, ratio, weigh, weight_of
 from .metrics import OfMean, WholeSet, metric_name
+from .predictions import Predictions, required_output
 
 
 @dataclass
@@ -24,46 +25,6 @@ class Score:
     value: Number = math.nan
     own: Number = math.nan
     share: Number = 0.0
-
-
-class Predictions:
-    """Outputs and targets, kept on the CPU."""
-
-    def __init__(self) -> None:
-        self.parts: list[tuple[Any, int, Any]] = []
-
-    def add(self, output: Any, target: Any, items: int, keys: np.ndarray | None) -> None:
-        self.parts.append((cpu_copy((_required(output), target)), items, keys))
-
-    def merge(self, world: World, once_each: bool) -> tuple[Any, Any]:
-        """All ranks' rows, in dataset order where the indices are known, and else in the order dealt."""
-        ranks = world.gather(self.parts, "the predictions")
-        parts = [own[step] for step in range(max(map(len, ranks))) for own in ranks if step < len(own)]
-        if not parts:
-            return None, None
-        batches, rows, keys = zip(*parts)
-        return join_rows(batches, _dataset_order(keys, rows, once_each), sum(rows))
-
-
-def _required(output: Any) -> Any:
-    if output is None:
-        raise ValueError("Metrics and predictions need compute_loss to return (loss, output, target).")
-    return output
-
-
-def _dataset_order(keys: Sequence[Any], rows: Sequence[int], once_each: bool) -> torch.Tensor | None:
-    if keys[0] is None:
-        return None
-    # Without automatic batching, one key stands for a whole batch, or is a list of indices.
-    flat = [np.asarray(each.tolist()).ravel() if each.dtype == object else each for each in keys]
-    if any(each.dtype.kind != "i" or len(each) not in (1, n) for each, n in zip(flat, rows)):
-        return None
-    indices = np.concatenate([np.broadcast_to(each, n) for each, n in zip(flat, rows)])
-    if (np.diff(indices) > 0).all():
-        return None
-    if once_each and len(indices) == sum(map(len, flat)):
-        return torch.from_numpy(np.unique(indices, return_index=True)[1])
-    return torch.from_numpy(np.argsort(indices, kind="stable"))
 
 
 class _Average:
@@ -105,7 +66,7 @@ def _one_number(metric: Any, result: Any) -> Mean | Sum:
 def try_metrics(metrics: Sequence[Any], output: Any, target: Any) -> None:
     """Catch a metric of the wrong form on a training batch, before an epoch is spent."""
     for metric in metrics:
-        _required(output)
+        required_output(output)
         if not isinstance(metric, WholeSet) and not _is_torchmetric(metric):
             result = 0.0
             with torch.no_grad(), suppress(Exception):  # it may only work on what the model gives in eval mode
@@ -128,7 +89,7 @@ class Scorer:
         if self.predictions:
             self.predictions.add(output, target, items, keys)
         for metric, average in zip(self.metrics, self.averages):
-            _required(output)
+            required_output(output)
             if _is_torchmetric(metric):
                 metric.update(output, *spread(target))
             elif not isinstance(metric, WholeSet):

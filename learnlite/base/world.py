@@ -22,7 +22,8 @@ class World:
     size = 1
     local_rank = 0
     waited = 0.0
-    standing_in = False
+    standing_in = False  # this rank has run out of items, and its batch counts for nothing
+    alone = False  # this rank calls the model without the others, so the model must not wait for them
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

@@ -72,8 +72,9 @@ class Recorder(LearnerCallback):
         """The same as a `History`, with named columns."""
         merged = self.record.merged
         run = {"names": self.score_names, "world_size": self.ranks, "status": self.status}
-        losses, rates = np.array(merged["train/loss"].values), np.array(merged["lr"].values)
-        return History(run, losses, self._scores(), rates, named_timings(self.timings()))
+        losses, weights = np.array(merged["train/loss"].values), np.array(merged["train/loss"].weights)
+        rates = np.array(merged["lr"].values)
+        return History(run, losses, self._scores(), rates, named_timings(self.timings()), weights)
 
     def timings(self, start: int = 0) -> np.ndarray:
         """This rank's timings from epoch `start` on: a row per epoch, with the columns of the history files."""
@@ -84,7 +85,7 @@ class Recorder(LearnerCallback):
         """The latest epoch's line of the table."""
         merged, seconds = self.record.merged, self.record.own["time/seconds"]
         start = seconds.steps[-2] if len(seconds) > 1 else 0
-        train_loss = mean_loss(merged["train/loss"].values[start:])
+        train_loss = mean_loss(merged["train/loss"].values[start:], merged["train/loss"].weights[start:])
         scores = [merged[f"valid/{name}"].values[-1] for name in self.score_names]
         return [len(seconds) - 1, train_loss, *scores, seconds.values[-1]]
 

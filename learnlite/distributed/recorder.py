@@ -98,6 +98,7 @@ class DistributedRecorder(LearnerCallback):
         new: dict[str, ArrayLike] = {
             "losses": losses.values[batch:],
             "weights": losses.weights[batch:],
+            "batch_weights": recorder.record.merged["train/loss"].weights[batch:],
             "lrs": recorder.record.merged["lr"].values[batch:],
             "metrics": np.column_stack([score.values[epoch:] for score in scores]),
             "metric_weights": np.column_stack([score.weights[epoch:] for score in scores]),

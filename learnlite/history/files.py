@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RUN_FILE = "run.json"
 TIMINGS = ("last_batch", "seconds", "train_seconds", "items", "data_wait", "rank_wait")
-PER_BATCH = ("losses", "weights", "lrs")
+PER_BATCH = ("losses", "weights", "batch_weights", "lrs")
+ON_RANK_0 = ("batch_weights", "lrs")  # they are the same on all ranks
 PER_EPOCH = ("metrics", "metric_weights", "timings")
 RANK_FILE = re.compile(rf"({'|'.join(PER_BATCH + PER_EPOCH)})_(\d+)\.npy|rank_(\d+)\.json")
 
@@ -24,6 +25,11 @@ class HistoryError(ValueError):
 
 class MissingHistory(HistoryError, FileNotFoundError):
     """A history folder, or one of its files, is not there."""
+
+
+def tables_of(rank: int) -> list[str]:
+    """The tables that a rank writes."""
+    return [table for table in PER_BATCH + PER_EPOCH if rank == 0 or table not in ON_RANK_0]
 
 
 def row_shape(table: str, n_scores: int) -> tuple[int, ...]:
@@ -49,7 +55,9 @@ def read_json(path: Path, keys: tuple[str, ...]) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise HistoryError(f"{path} is damaged: it holds no JSON object.")
     version = content.get("format_version", FORMAT_VERSION)
-    if version != FORMAT_VERSION:
+    if type(version) is not int:
+        raise HistoryError(f"{path} is damaged: its format_version is no whole number.")
+    if version > FORMAT_VERSION:
         raise HistoryError(
             f"{path} has the newer format version {version}; this learnlite reads {FORMAT_VERSION}. Upgrade it."
         )

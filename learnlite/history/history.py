@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .files import TIMINGS
 from .table import cells, html_table, text_table
@@ -24,8 +25,8 @@ class RankHistory:
 class History:
     """A run, as `read_history` returns it. Index it by column name: `history["accuracy"]`.
 
-    `losses` and `lrs` have one value per batch, and `metrics` one row per epoch, in the order of `names`.
-    `ranks` holds each rank's own values, and `run` the run's description.
+    `losses`, their `batch_weights` and `lrs` have one value per batch, and `metrics` one row per epoch, in the order
+    of `names`. `ranks` holds each rank's own values, and `run` the run's description.
     """
 
     run: dict[str, Any]
@@ -33,6 +34,7 @@ class History:
     metrics: np.ndarray
     lrs: np.ndarray
     timings: dict[str, np.ndarray]
+    batch_weights: np.ndarray
     ranks: list[RankHistory] = field(default_factory=list)
 
     @property
@@ -49,7 +51,8 @@ class History:
     def columns(self) -> dict[str, np.ndarray]:
         """The epoch table by column: `epoch`, `train_loss`, the `names`, and `time` in seconds."""
         ends = self.timings["last_batch"].astype(int)
-        train_loss = [mean_loss(self.losses[start:end]) for start, end in zip([0, *ends], ends)]
+        epochs = [slice(start, end) for start, end in zip([0, *ends], ends)]
+        train_loss = [mean_loss(self.losses[epoch], self.batch_weights[epoch]) for epoch in epochs]
         scores = dict(zip(self.names, self.metrics.T))
         return {
             "epoch": np.arange(len(ends)),
@@ -96,10 +99,12 @@ class History:
         return list(columns), [cells(row) for row in zip(*columns.values())]
 
 
-def mean_loss(losses: Any) -> float:
-    """An epoch's training loss: the mean of its batches' losses."""
+def mean_loss(losses: ArrayLike, weights: ArrayLike) -> float:
+    """An epoch's training loss: the weighted mean of its batches' losses, without those of weight 0."""
+    losses, weights = np.asarray(losses), np.asarray(weights)
+    counted = weights != 0
     with np.errstate(invalid="ignore", over="ignore"):
-        return float(np.mean(losses)) if len(losses) else np.nan
+        return float(np.sum(losses[counted] * weights[counted]) / np.sum(weights))
 
 
 def named_timings(table: np.ndarray) -> dict[str, np.ndarray]:

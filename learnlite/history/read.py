@@ -21,7 +21,8 @@ def read_history(cache_path: str | Path, *, per_rank: bool = True) -> History:
     """
     run, read = _open(cache_path)
     ranks = range(run["world_size"])
-    history = History(run, *_merged(read, ranks), np.array(read("lrs", 0)), named_timings(read("timings", 0)))
+    rates, weights = np.array(read("lrs", 0)), np.array(read("batch_weights", 0))
+    history = History(run, *_merged(read, ranks), rates, named_timings(read("timings", 0)), weights)
     if not per_rank:
         return history
     for rank in ranks:
@@ -108,6 +109,8 @@ def _open_run(folder: Path, present: dict[int, str]) -> tuple[dict[str, Any], Re
     batches, epochs = (min(each["files"][table]["rows"] for each in records) for table in ("losses", "metrics"))
 
     def read(table: str, rank: int) -> np.ndarray:
+        if table == "batch_weights" and run.get("format_version") == 1:  # its epochs keep their plain mean
+            return np.ones(batches)
         values = read_array(folder / f"{table}_{rank}.npy", records[rank]["files"][table])
         return values[: batches if table in PER_BATCH else epochs]
 
@@ -133,5 +136,6 @@ def _open_fastai(folder: Path, ranks: int) -> tuple[dict[str, Any], Reader]:
     tables["weights"] = [np.broadcast_to(1 / ranks, batches)] * ranks
     tables["metric_weights"] = [np.broadcast_to(1 / ranks, (epochs, width))] * ranks
     tables["lrs"], tables["timings"] = [np.empty(0)], [timings] * ranks
+    tables["batch_weights"] = [np.ones(batches)]
     names = ["valid_loss", *(f"metric_{i}" for i in range(1, width))]
     return {"world_size": ranks, "names": names, "status": "finished"}, lambda table, rank: tables[table][rank]

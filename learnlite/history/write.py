@@ -12,14 +12,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .files import (
-    PER_BATCH,
-    PER_EPOCH,
     RANK_FILE,
     RUN_FILE,
     GrowingArray,
     HistoryError,
     read_json,
     row_shape,
+    tables_of,
     write_json,
 )
 
@@ -94,7 +93,7 @@ class RankWriter:
 
     def __init__(self, folder: Path, run: dict[str, Any], rank: int) -> None:
         self.record, self.run_id = folder / f"rank_{rank}.json", run["run_id"]
-        tables = [table for table in PER_BATCH + PER_EPOCH if table != "lrs" or rank == 0]
+        tables = tables_of(rank)
         self.files = {t: GrowingArray(folder / f"{t}_{rank}.npy", row_shape(t, len(run["names"]))) for t in tables}
 
     def rows(self, table: str) -> int:

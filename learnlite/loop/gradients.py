@@ -34,7 +34,7 @@ class Gradients:
         role: Role = "absent" if state.skip_bwd or state.stand_in else "full"
         anyone_idle = False
         if strategy.world.size == 1 and closes and self.window is None:
-            score = Score(own, own, 1.0)
+            score = Score(own, own, 1.0, 1.0 if isinstance(loss, Sum) else weight_of(loss, state.n_items))
             self.objective = own if objective is loss.value else as_number(objective)
         else:
             score, seed, idle, anyone_idle = self._weigh(loss, own, state, strategy)
@@ -94,7 +94,7 @@ class Gradients:
         # A NaN in an accumulated batch spoils the whole update, so it must stay visible.
         earlier = 0.0 * self.objective if self.batches > 1 else 0.0
         self.objective = ratio(objective, total_used, 0.0) + earlier
-        score = Score(ratio(value, total), own if state.n_items else torch.nan, ratio(weight, total, 0.0))
+        score = Score(ratio(value, total), own if state.n_items else torch.nan, ratio(weight, total, 0.0), total)
         return score, used * strategy.world.size / first, idle, bool(idlers)
 
     def _close(self, summed: bool) -> None:

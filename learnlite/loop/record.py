@@ -104,7 +104,7 @@ class Record:
 
     def add(self, name: str, step: int, score: Score) -> None:
         """Append a score to both."""
-        self.merged[name].add(step, score.value)
+        self.merged[name].add(step, score.value, score.weight)
         self.own[name].add(step, score.own, score.share)
 
     def fetch(self) -> None:

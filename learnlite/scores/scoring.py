@@ -25,6 +25,7 @@ class Score:
     value: Number = math.nan
     own: Number = math.nan
     share: Number = 0.0
+    weight: Number = 1.0  # of a batch over all ranks: its items or counted targets, or 1 for a summed loss
 
 
 class _Average:

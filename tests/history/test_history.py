@@ -30,6 +30,7 @@ def write_run(folder, losses, epochs=1, names=("valid_loss", "accuracy"), run_id
             share = 1 / len(losses)
             tables = {"losses": own, "weights": np.full(len(own), share), "lrs": np.ones(len(own)), "metrics": scores}
             tables |= {"metric_weights": np.full(len(scores), share), "timings": timings.ravel()}
+            tables["batch_weights"] = np.ones(len(own))
             RankWriter(folder, run, rank).write(tables, "finished")
     return folder
 
@@ -106,7 +107,7 @@ def truncate(path):
         (lambda: shutil.copy("other/rank_1.json", "run"), "rank_1.json.*another run"),
         (lambda: shutil.copy("other/losses_2.npy", "run"), "losses_2.npy belongs to another run"),
         (lambda: [path.unlink() for path in Path("run").glob("*_1.*")], "Rank 1 is missing"),
-        (lambda: Path("run/run.json").write_text('{"format_version": 2}'), "run.json has the newer format version 2"),
+        (lambda: Path("run/run.json").write_text('{"format_version": 3}'), "run.json has the newer format version 3"),
         (lambda: [path.unlink() for path in Path("run").iterdir()], "run holds no history"),
         (lambda: read_metrics("run", 3), "n_gpus is 3.*run.json.*2 rank"),
     ],
@@ -199,3 +200,33 @@ def test_the_command_line(capsys):
         ["plot", str(STORED), "-o", "no/p.png"],
     ):
         assert main(arguments) == 1 and len(capsys.readouterr().err.splitlines()) == 1
+
+
+@pytest.mark.parametrize("ranks", [None, 2])
+def test_an_epochs_train_loss_is_weighted_as_its_batches_were(ranks, capsys):
+    learn = learner(19, silent=False).to_distributed(nprocs=ranks)
+    learn.fit(1, 0.0)
+    x, y = items(19).tensors
+    whole = learn.loss_func(learn.model(x), y).item()
+    assert f"{whole:.6f}" in capsys.readouterr().out
+    close([learn.recorder.history["train_loss"], read_history("tmp")["train_loss"]], [[whole]] * 2)
+    assert main(["show", "tmp"]) == 0 and f"{whole:.6f}" in capsys.readouterr().out
+
+
+def test_a_batch_without_a_counted_target_is_left_out_of_train_loss():
+    data = items(12)
+    data.tensors[1][4:9] = -100
+    (learn := learner(data)).fit(1, 0.0)
+    close(learn.recorder.history["train_loss"], [learn.loss_func(learn.model(data.tensors[0]), data.tensors[1]).item()])
+
+
+def test_a_folder_of_format_1_keeps_its_plain_mean():
+    history = read_history(STORED)
+    close(history["train_loss"], history.losses[:6].reshape(2, 3).mean(1))
+
+
+def test_a_folder_of_format_2_still_reads():
+    history = read_history(ROOT / "tests/data/format-2/tmp")
+    (learn := learner(bs=8, metrics=[accuracy])).fit(3, 0.1)
+    close(history["train_loss"], learn.recorder.history["train_loss"])
+    close(history.metrics, learn.recorder.history.metrics)

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from ..history.files import FORMAT_VERSION, RUN_FILE, write_json
-from ..history.write import RankWriter, claimed, current_run
+from ..history.write import RankWriter, bring_back, claimed, current_run
 from ..loop.callback import LearnerCallback
 from .trainer import GpuIds
 
@@ -40,6 +40,8 @@ class DistributedRecorder(LearnerCallback):
         learn, world, recorder = self.learn, self.learn.world, self.learn.recorder
         record = recorder.record
         if learn.current_run.position.already_finished:
+            if world.rank == 0:
+                bring_back(self.folder, record.run_id)
             return
         run: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
@@ -62,15 +64,15 @@ class DistributedRecorder(LearnerCallback):
         self._owner = False  # of the folder on this node
         record.run_id, record.started = self._run["run_id"], self._run["started"]
         # Rank 0 claims its folder, then the first rank that sees no sign of that claims its own, and so on.
-        seeing = [False]
+        seeing, settled = [False], False
         while not all(seeing):
             if world.rank == seeing.index(False):
-                learn.current_run.exits.enter_context(claimed(self._folder, self._run))
-                self._owner = True
+                # With cached lookups, as on NFS, only the lock may show that the folder is shared.
+                self._owner = learn.current_run.exits.enter_context(claimed(self._folder, self._run))
+                settled = True
             world.barrier("the history folder")
-            seeing = world.gather(
-                current_run(self._folder).get("attempt") == self._run["attempt"], "the history folder"
-            )
+            settled = settled or current_run(self._folder).get("attempt") == self._run["attempt"]
+            seeing = world.gather(settled, "the history folder")
         self._writer = RankWriter(self._folder, self._run, world.rank)
         self.on_epoch_end()
 

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ TIMINGS = ("last_batch", "seconds", "train_seconds", "items", "data_wait", "rank
 PER_BATCH = ("losses", "weights", "batch_weights", "lrs")
 ON_RANK_0 = ("batch_weights", "lrs")  # they are the same on all ranks
 PER_EPOCH = ("metrics", "metric_weights", "timings")
+RUN_KEYS = {"run_id": str, "world_size": int, "names": list, "status": str}
+RANK_KEYS = {"run_id": str, "status": str, "files": dict}
 RANK_FILE = re.compile(rf"({'|'.join(PER_BATCH + PER_EPOCH)})_(\d+)\.npy|rank_(\d+)\.json")
 
 
@@ -39,18 +42,27 @@ def row_shape(table: str, n_scores: int) -> tuple[int, ...]:
     return (len(TIMINGS) if table == "timings" else n_scores,)
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
+def partial_of(path: Path) -> Path:
+    """Where a file is written before it gets its name."""
+    return path.with_name(f".{path.name}.partial")
+
+
+def replace_file(path: Path, content: bytes) -> None:
     """Replace a file in one step, so that a reader never sees half of it."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(json.dumps(content), encoding="utf-8")
-    os.replace(partial, path)
+    partial_of(path).write_bytes(content)
+    os.replace(partial_of(path), path)
 
 
-def read_json(path: Path, keys: tuple[str, ...]) -> dict[str, Any]:
-    """A JSON object that has all of `keys`."""
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    """Replace a JSON file in one step."""
+    replace_file(path, json.dumps(content).encode())
+
+
+def read_json(path: Path, keys: Mapping[str, type]) -> dict[str, Any]:
+    """A JSON object that has all of `keys`, each of its type."""
     try:
         content = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError, IsADirectoryError) as error:
         raise HistoryError(f"{path} is damaged or truncated: {error}.") from None
     if not isinstance(content, dict):
         raise HistoryError(f"{path} is damaged: it holds no JSON object.")
@@ -61,8 +73,8 @@ def read_json(path: Path, keys: tuple[str, ...]) -> dict[str, Any]:
         raise HistoryError(
             f"{path} has the newer format version {version}; this learnlite reads {FORMAT_VERSION}. Upgrade it."
         )
-    if missing := [key for key in keys if key not in content]:
-        raise HistoryError(f"{path} is damaged: it lacks {', '.join(missing)}.")
+    if missing := [key for key, kind in keys.items() if type(content.get(key)) is not kind]:
+        raise HistoryError(f"{path} is damaged: it lacks a valid {', '.join(missing)}.")
     return content
 
 
@@ -71,7 +83,7 @@ class GrowingArray:
 
     def __init__(self, path: Path, row: tuple[int, ...]) -> None:
         self.path, self.row, self.rows, self.crc32 = path, row, 0, 0
-        path.write_bytes(self._header())
+        replace_file(path, self._header())  # NFS may still take this name for a file that has moved aside
 
     def append(self, values: np.ndarray) -> None:
         """Write the rows first and the header after, so that the file is valid at every moment."""
@@ -98,11 +110,16 @@ def read_array(path: Path, promised: dict[str, int] | None = None) -> np.ndarray
         values = np.asarray(np.load(path, mmap_mode="r"))
     except FileNotFoundError:
         raise MissingHistory(f"{path} is missing. Copy the files of every node into this folder.") from None
-    except (ValueError, EOFError) as error:
+    except (PermissionError, MemoryError):
+        raise
+    except Exception as error:  # NumPy parses the header as Python, so damage there raises nearly anything
         raise HistoryError(f"{path} is damaged or truncated: {error}.") from None
+    if values.dtype.kind not in "fiu":
+        raise HistoryError(f"{path} is damaged: it holds {values.dtype}, not numbers.")
     if promised is None:
         return values
     values = np.atleast_1d(values)[: promised["rows"]]
-    if len(values) < promised["rows"] or zlib.crc32(values.ravel().data) != promised["crc32"]:
+    whole = values.dtype == "<f8" and values.flags.c_contiguous and len(values) == promised["rows"]
+    if not whole or zlib.crc32(values.ravel().data) != promised["crc32"]:
         raise HistoryError(f"{path} is not what this run wrote: it is damaged, or belongs to another run.")
     return values

@@ -7,7 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from .files import PER_BATCH, RANK_FILE, RUN_FILE, TIMINGS, HistoryError, MissingHistory, read_array, read_json
+from .files import (
+    PER_BATCH,
+    RANK_FILE,
+    RANK_KEYS,
+    RUN_FILE,
+    RUN_KEYS,
+    TIMINGS,
+    HistoryError,
+    MissingHistory,
+    read_array,
+    read_json,
+    row_shape,
+    tables_of,
+)
 from .history import History, RankHistory, named_timings
 
 Reader = Callable[[str, int], np.ndarray]
@@ -78,9 +91,9 @@ def _open(cache_path: str | Path) -> tuple[dict[str, Any], Reader]:
     folder = Path(cache_path).expanduser()
     if not folder.is_dir():
         raise MissingHistory(f"{folder} is no folder. Pass the folder learn.path/cache_dir.")
-    found = [match for path in folder.iterdir() if (match := RANK_FILE.fullmatch(path.name))]
     if (folder / RUN_FILE).exists():
-        return _open_run(folder, {int(match[2] or match[3]): match[0] for match in found})
+        return _open_run(folder)
+    found = [match for path in folder.iterdir() if (match := RANK_FILE.fullmatch(path.name))]
     if not found:
         raise MissingHistory(f"{folder} holds no history: it has no {RUN_FILE} and no losses_0.npy.")
     if any(match[1] not in ("losses", "metrics") for match in found):
@@ -88,33 +101,50 @@ def _open(cache_path: str | Path) -> tuple[dict[str, Any], Reader]:
     return _open_fastai(folder, 1 + max(int(match[2]) for match in found))
 
 
-def _open_run(folder: Path, present: dict[int, str]) -> tuple[dict[str, Any], Reader]:
-    run = read_json(folder / RUN_FILE, ("run_id", "world_size", "names", "status"))
-    if max(present, default=0) >= run["world_size"]:
-        raise HistoryError(
-            f"{folder / present[max(present)]} belongs to another run: this one has {run['world_size']} rank(s)."
-        )
-    records = []
-    for rank in range(run["world_size"]):
-        path = folder / f"rank_{rank}.json"
-        if not path.exists():
-            raise MissingHistory(
-                f"Rank {rank} is missing from {folder} ({path.name}, losses_{rank}.npy, …). "
-                "Copy the files of every node into it."
-            )
-        records.append(read_json(path, ("run_id", "status", "files")))
-        if records[-1]["run_id"] != run["run_id"]:
-            raise HistoryError(f"{path} and losses_{rank}.npy belong to another run than {RUN_FILE} does.")
+def _open_run(folder: Path) -> tuple[dict[str, Any], Reader]:
+    run = read_json(folder / RUN_FILE, RUN_KEYS)
+    if run["world_size"] < 1 or not run["names"] or not all(isinstance(name, str) for name in run["names"]):
+        raise HistoryError(f"{folder / RUN_FILE} is damaged: it lacks a valid world_size or names.")
+    if (extra := folder / f"losses_{run['world_size']}.npy").exists():
+        raise HistoryError(f"{extra} belongs to another run: {RUN_FILE} shows {run['world_size']} rank(s).")
+    records = [_rank_record(folder, run, rank) for rank in range(run["world_size"])]
     run["status"] = next((each["status"] for each in records if each["status"] != "finished"), run["status"])
     batches, epochs = (min(each["files"][table]["rows"] for each in records) for table in ("losses", "metrics"))
 
     def read(table: str, rank: int) -> np.ndarray:
-        if table == "batch_weights" and run.get("format_version") == 1:  # its epochs keep their plain mean
+        if table not in _tables(run, rank):  # the epochs of format 1 keep their plain mean
             return np.ones(batches)
-        values = read_array(folder / f"{table}_{rank}.npy", records[rank]["files"][table])
-        return values[: batches if table in PER_BATCH else epochs]
+        path, rows = folder / f"{table}_{rank}.npy", batches if table in PER_BATCH else epochs
+        try:
+            values = read_array(path, records[rank]["files"][table])[:rows]
+        except HistoryError as error:
+            raise type(error)(f"{error} It is listed in rank_{rank}.json.") from None
+        if values.shape != (rows, *row_shape(table, len(run["names"]))):
+            raise HistoryError(f"{path} does not fit {RUN_FILE} and rank_{rank}.json: one of them is damaged.")
+        return values
 
     return run, read
+
+
+def _rank_record(folder: Path, run: dict[str, Any], rank: int) -> dict[str, Any]:
+    path = folder / f"rank_{rank}.json"
+    if not path.exists():
+        raise MissingHistory(
+            f"Rank {rank} is missing from {folder} ({path.name}, losses_{rank}.npy, …), though {RUN_FILE} counts it. "
+            "Copy the files of every node into it."
+        )
+    record = read_json(path, RANK_KEYS)
+    if record["run_id"] != run["run_id"]:
+        raise HistoryError(f"{path} and losses_{rank}.npy belong to another run than {RUN_FILE} does.")
+    for table in _tables(run, rank):
+        entry = record["files"].get(table)
+        if not isinstance(entry, dict) or not all(type(entry.get(key)) is int for key in ("rows", "crc32")):
+            raise HistoryError(f"{path} is damaged, or does not fit {RUN_FILE}: it lacks a valid entry for {table}.")
+    return record
+
+
+def _tables(run: dict[str, Any], rank: int) -> list[str]:
+    return [table for table in tables_of(rank) if table != "batch_weights" or run.get("format_version") != 1]
 
 
 def _open_fastai(folder: Path, ranks: int) -> tuple[dict[str, Any], Reader]:

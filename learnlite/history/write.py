@@ -1,9 +1,8 @@
 """Claim a folder for one run, and write one rank's files into it."""
 
 import os
-import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -12,80 +11,117 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .files import (
-    RANK_FILE,
+    RANK_KEYS,
     RUN_FILE,
+    RUN_KEYS,
     GrowingArray,
     HistoryError,
+    partial_of,
     read_json,
     row_shape,
     tables_of,
     write_json,
 )
-
-_held: set[Path] = set()  # the system's locks do not keep a process from itself
+from .locks import Busy, locked
 
 
 def current_run(folder: Path) -> dict[str, Any]:
     """The description of the run in `folder`, or nothing if there is no readable one."""
     with suppress(OSError, HistoryError):
-        return read_json(folder / RUN_FILE, ())
+        return read_json(folder / RUN_FILE, {"run_id": str})
     return {}
 
 
 @contextmanager
-def claimed(folder: Path, run: dict[str, Any]) -> Iterator[None]:
-    """Lock `folder`, move an earlier run into a sub-folder, and describe the new one."""
-    busy = HistoryError(f"Another job is writing its history to {folder}. Give this one its own cache_dir.")
-    if folder in _held:
-        raise busy
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / ".lock").open("ab")
-    except OSError as error:
-        raise type(error)(
-            f"Cannot write history to {folder}: {error.strerror}. Choose another path or cache_dir."
-        ) from None
-    with lock:
+def claimed(folder: Path, run: dict[str, Any]) -> Iterator[bool]:
+    """Lock `folder`, move an earlier run into a sub-folder, and describe the new one.
+
+    Yields False, having done nothing, if another rank of the same `attempt` holds the folder.
+    """
+    with ExitStack() as stack:
         try:
-            _lock(lock.fileno())
-        except (BlockingIOError, PermissionError):
-            raise busy from None
-        _held.add(folder)
-        try:
-            _make_room(folder, run["run_id"])
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locked(folder, run.get("attempt", "")))
+            owner = True
+        except Busy as busy:
+            if busy.note != run.get("attempt"):
+                raise HistoryError(
+                    f"Another job is writing its history to {folder}. Give this one its own cache_dir."
+                ) from None
+            owner = False
+        except OSError as error:
+            raise type(error)(
+                f"Cannot write history to {folder}: {error.strerror}. Choose another path or cache_dir."
+            ) from None
+        if owner:
+            _make_room(folder, run)
             write_json(folder / RUN_FILE, run)
-            yield
-        finally:
-            _held.remove(folder)
+        yield owner
 
 
-def _lock(descriptor: int) -> None:
-    """A lock that dies with the process, and that forked loader workers do not inherit."""
-    if sys.platform == "win32":
-        import msvcrt
+def bring_back(folder: Path, run_id: str) -> None:
+    """Make a finished run the folder's current one again, if later runs have moved it aside."""
+    with suppress(Busy, OSError), locked(folder):
+        if current_run(folder).get("run_id") == run_id:
+            return
+        # Of a run that was resumed, the attempt that finished is the latest.
+        for earlier in _earlier_copies(folder, run_id)[-1:]:
+            own, present = _run_files(earlier), _run_files(folder)
+            if all(folder / path.name in present or not (folder / path.name).exists() for path in own):
+                _move_aside(folder, present)
+                for path in own:
+                    os.replace(path, folder / path.name)
+                earlier.rmdir()
 
-        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-    else:
-        import fcntl
 
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-
-
-def _make_room(folder: Path, run_id: str) -> None:
-    files = sorted(path for path in folder.iterdir() if RANK_FILE.fullmatch(path.name))
-    if current_run(folder).get("run_id") == run_id:  # a resumed run writes its history again
-        for path in files:
+def _make_room(folder: Path, run: dict[str, Any]) -> None:
+    files, ranks = _run_files(folder), run.get("world_size", 1)
+    # A reader takes the losses of one rank more for a sign that two runs are mixed.
+    for name in RUN_FILE, *_rank_names(ranks), f"losses_{ranks}.npy":
+        if folder / name not in files and (folder / name).exists():
+            raise HistoryError(
+                f"{folder / name} is in the way, and learnlite did not write it. Move it, or choose another cache_dir."
+            )
+        partial_of(folder / name).unlink(missing_ok=True)
+    if current_run(folder).get("run_id") == run["run_id"]:  # a resumed run writes its history again
+        for path in files[:-1]:
             path.unlink()
-        return
-    files += [path for path in [folder / RUN_FILE] if path.exists()]
-    if not files:
-        return
+    else:
+        _move_aside(folder, files)
+
+
+def _run_files(folder: Path) -> list[Path]:
+    """The files of the run in `folder`, with its description last. Any others are the user's."""
+    ranks = 0
+    with suppress(OSError, HistoryError):
+        ranks = read_json(folder / RUN_FILE, RUN_KEYS)["world_size"]
+    if not ranks:  # if the description is damaged, the ranks' own records still vouch for their files
+        with suppress(OSError, HistoryError):
+            while read_json(folder / f"rank_{ranks}.json", RANK_KEYS):
+                ranks += 1
+    names = [*_rank_names(ranks), RUN_FILE] if ranks else []
+    return [folder / name for name in names if (folder / name).exists()]
+
+
+def _rank_names(ranks: int) -> Iterator[str]:
+    for rank in range(ranks):
+        yield from (f"{table}_{rank}.npy" for table in tables_of(rank))
+        yield f"rank_{rank}.json"
+
+
+def _earlier_copies(folder: Path, run_id: str) -> list[Path]:
+    copies = [path for path in folder.glob("run-*") if current_run(path).get("run_id") == run_id]
+    return sorted(copies, key=lambda path: (path / RUN_FILE).stat().st_mtime_ns)
+
+
+def _move_aside(folder: Path, files: list[Path]) -> None:
     # The files gather under a fixed name first, so the next run completes a move that was cut short.
     staging = folder / ".moving"
-    staging.mkdir(exist_ok=True)
     for path in files:
+        staging.mkdir(exist_ok=True)
         os.replace(path, staging / path.name)
-    staging.rename(next(path for n in count(1) if not (path := folder / f"run-{n:03}").exists()))
+    if staging.exists():
+        staging.rename(next(path for n in count(1) if not (path := folder / f"run-{n:03}").exists()))
 
 
 class RankWriter:

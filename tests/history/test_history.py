@@ -22,7 +22,7 @@ STORED = ROOT / "tests/data/format-1/tmp"
 
 def write_run(folder, losses, epochs=1, names=("valid_loss", "accuracy"), run_id="a"):
     """A run made of the given losses per rank."""
-    run = {"run_id": run_id, "world_size": len(losses), "names": names, "status": "finished"}
+    run = {"run_id": run_id, "world_size": len(losses), "names": list(names), "status": "finished"}
     with claimed(folder := Path(folder).absolute(), run):
         for rank, own in enumerate(losses):
             scores, timings = np.arange(epochs * len(names)) + 1.0, np.ones((epochs, len(TIMINGS)))

@@ -1,6 +1,8 @@
 PYTHON ?= python3
 TORCH = torch==2.13.0
 BIN = .venv/bin
+# ARGS may pick tests of one device only, and pytest exits with 5 when it finds none.
+NONE_IS_FINE = $(if $(ARGS),|| [ $$? = 5 ])
 
 .PHONY: demo test bench
 
@@ -11,7 +13,8 @@ test: .venv/test.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 $(ARGS) $(NONE_IS_FINE)
+	$(BIN)/pytest -n 2 --device cuda $(ARGS) $(NONE_IS_FINE)
 
 bench: .venv-bench/installed
 	.venv-bench/bin/python benchmarks/steps.py $(ARGS)

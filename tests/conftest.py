@@ -4,7 +4,33 @@ import subprocess
 import pytest
 
 from learnlite import launch
+from tests import gpu_run, support
+from tests.gpus import require_gpus
 from tests.support import finish, require, require_programs, run, start
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        choices=["cpu", "cuda"],
+        default="cpu",
+        help="cuda runs the tests for GPUs: on this machine's, or without any on simulated ones",
+    )
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(gpu_run)
+
+
+def pytest_generate_tests(metafunc):
+    """The host's transport carries little for GPU ranks, so they run with one."""
+    transports = ["shared-memory", "gloo"] if support.DEVICE == "cpu" else ["shared-memory"]
+    ways = {
+        "launched": transports,
+        "everywhere": [f"{start}-{transport}" for start in ("nprocs", "launched") for transport in transports],
+    }
+    for fixture in ways.keys() & metafunc.fixturenames:
+        metafunc.parametrize(fixture, ways[fixture], indirect=True)
 
 
 @pytest.fixture(autouse=True)
@@ -12,23 +38,26 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture(params=[True, False], ids=["shared-memory", "gloo"])
+@pytest.fixture
 def launched(request):
     """`launched(job, ranks)` runs `job(spread)` on each rank of a process group, as a launcher does."""
-    shared = request.param
+    shared = request.param.endswith("memory")
 
     def run(job, ranks=2):
+        require_gpus(ranks)
         return launch(lambda: job(lambda learn, **more: learn.to_distributed(shared_memory=shared, **more)), ranks)
 
     return run
 
 
-@pytest.fixture(params=["nprocs-shared-memory", "nprocs-gloo", "launched-shared-memory", "launched-gloo"])
+@pytest.fixture
 def everywhere(request):
     """The same, and also with ranks that `spread(learn)` starts itself. It returns a list of results."""
     shared = request.param.endswith("memory")
 
     def run(job, ranks=2):
+        require_gpus(ranks)
+
         def spread(learn, **more):
             return learn.to_distributed(nprocs=ranks, shared_memory=shared, **more)
 

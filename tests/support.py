@@ -19,6 +19,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from learnlite import Callback, DataBunch, Learner
 
 ROOT = Path(__file__).parents[1]
+DEVICE = os.environ.get("LEARNLITE_TEST_DEVICE", "cpu")
+"""Where `learner` trains: what `pytest --device` says, in the programs that tests start too."""
 SGD = partial(torch.optim.SGD, momentum=0.9)
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--nproc-per-node=2"]
 
@@ -40,7 +42,7 @@ def learner(train=23, valid=7, bs=4, model=None, **options):
         data = items(data, seed) if isinstance(data, int) else data
         return DataLoader(data, bs) if isinstance(data, torch.utils.data.Dataset) else data
 
-    options = {"opt_func": SGD, "loss_func": F.cross_entropy, "silent": True, "seed": 1, "device": "cpu", **options}
+    options = {"opt_func": SGD, "loss_func": F.cross_entropy, "silent": True, "seed": 1, "device": DEVICE, **options}
     return Learner(DataBunch(loader(train, 0), loader(valid, 1)), net() if model is None else model, **options)
 
 
@@ -61,11 +63,12 @@ def plain_loop(batches, model=None, epochs=1, lr=0.1, opt_func=SGD, loss_func=F.
 
 
 def weights(model):
-    return torch.cat([p.detach().flatten() for p in model.parameters()])
+    return torch.cat([p.detach().flatten() for p in model.parameters()]).cpu()
 
 
 def close(actual, expected, tolerance=1e-9):
     actual, expected = (weights(x) if isinstance(x, nn.Module) else x for x in (actual, expected))
+    actual, expected = (x.cpu() if isinstance(x, torch.Tensor) else x for x in (actual, expected))
     assert np.shape(actual) == np.shape(expected)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance)
 
@@ -100,7 +103,7 @@ class Seen(Callback):
             self.steps.append([batch for batch in ranks if batch is not None])
 
     def global_batches(self):
-        return [tuple(map(torch.cat, zip(*step))) for step in self.steps]
+        return [tuple(torch.cat(column).cpu() for column in zip(*step)) for step in self.steps]
 
 
 def raising(error):
@@ -118,7 +121,8 @@ def require_programs(*names):
 
 
 def start(*command, **environment):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", **environment}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo", **environment}
     environment = {name: str(value) for name, value in environment.items() if value is not None}
     return subprocess.Popen(
         list(map(str, command)), env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from learnlite import accuracy
 from tests.support import On, close, items, learner, net, plain_loop
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.gpu
 
 
 def trained(spread, **options):

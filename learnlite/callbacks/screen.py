@@ -8,6 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from ..base.output import on_terminal, say
 from ..history.history import History
 from ..history.table import html_table, text_row, text_table
 
@@ -23,15 +24,15 @@ class TextScreen:
         self.width = 0  # of the bar on show
 
     def bar(self, title: str, done: int, total: int | None, seconds: float, note: str) -> None:
-        if sys.stdout.isatty():
+        if on_terminal():
             self.width = shutil.get_terminal_size().columns - 1
-            print(_meter(title, done, total, seconds, note, self.width).ljust(self.width), end="\r", flush=True)
+            say(_meter(title, done, total, seconds, note, self.width).ljust(self.width), end="\r")
 
     def row(self, cells: Sequence[str]) -> None:
         self.close()
         if not self.rows:
-            print(text_row(self.header, self.header), flush=True)
-        print(text_row(self.header, cells), flush=True)
+            say(text_row(self.header, self.header))
+        say(text_row(self.header, cells))
         self.rows += 1
 
     def graph(self, history: History) -> None:
@@ -39,7 +40,7 @@ class TextScreen:
 
     def close(self) -> None:
         if self.width:
-            print(" " * self.width, end="\r", flush=True)
+            say(" " * self.width, end="\r")
             self.width = 0
 
 

@@ -3,6 +3,7 @@
 import math
 from typing import TYPE_CHECKING, Any, Literal
 
+from ..base.output import say
 from ..history.names import higher_is_better
 from ..loop.callback import Callback, Changes
 from ..loop.events import suggest
@@ -94,5 +95,5 @@ class StopOnNaN(Callback):
         if math.isfinite(gradients.objective):
             return None
         if not self.learn.recorder.silent:
-            print(f"Stopped at batch {iteration}: the loss is {float(gradients.objective)}.")
+            say(f"Stopped at batch {iteration}: the loss is {float(gradients.objective)}.")
         return {"stop_training": True, "skip_validate": True}

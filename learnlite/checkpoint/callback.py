@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ..base.output import say
 from ..base.signals import handling
 from ..loop.callback import Callback
 from ..loop.groups import LearningRate
@@ -109,16 +110,16 @@ class Checkpoint(Callback):
     def _announce(self, source: Path, ranks_then: int) -> None:
         run = self.learn.current_run
         if ranks_then != run.world.size:
-            print(
+            say(
                 f"Resuming on {run.world.size} rank(s) from a checkpoint of {ranks_then}: "
                 "the global batch and random numbers may differ."
             )
         if self.learn.silent:
             return
         if run.position.already_finished:
-            print(f"Resuming from {source}: this fit had finished.")
+            say(f"Resuming from {source}: this fit had finished.")
         else:
-            print(f"Resuming from {source}: epoch {run.state.epoch}, after {run.state.iteration} batches.")
+            say(f"Resuming from {source}: epoch {run.state.epoch}, after {run.state.iteration} batches.")
 
     def _save(self) -> None:
         content = capture(self.learn.current_run, self.settings)

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from fastcore.basics import listify
 
 from ..base.device import check_gpu
+from ..base.output import say
 from ..base.torch_private import DDP_OPTIONS
 from ..data.shard import Shard
 from ..loop.callback import Callback, LearnerCallback
@@ -132,13 +133,13 @@ class DistributedTrainer(Trainer):
             if not dist.is_initialized():
                 stack.enter_context(group.group_of_one(learn.device))
                 if fitting and self.gpus:
-                    print(
+                    say(
                         f"Training as one rank, on {learn.device}. "
                         "For more, pass a list of GPU ids or nprocs, or use torchrun."
                     )
             world = stack.enter_context(joined(learn.device, self.shared_memory, self.timeout))
             if fitting and world.rank == 0 and self.nprocs not in (None, world.size, len(world.neighbours)):
-                print(
+                say(
                     f"Joining the launcher's {world.size} rank(s), not the {self.nprocs} that to_distributed asked for."
                 )
             stack.enter_context(shared_cores(world))

@@ -3,7 +3,6 @@
 import os
 import pickle
 import signal
-import sys
 import tempfile
 import threading
 import time
@@ -13,6 +12,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Listener, wait
 from typing import IO, Any
 
+from ..base.output import say
 from ..callbacks.screen import show
 from ..distributed.comm.same_host import anonymous_file
 from ..distributed.comm.transport import RankFailure
@@ -136,7 +136,7 @@ class Pool:
 
     def _handle(self, worker: Worker, kind: str, *content: Any) -> None:
         if kind == "print":
-            print(content[1], end="", file=getattr(sys, content[0]), flush=True)
+            say(content[1], end="", stream=content[0])
         elif kind == "warn":
             warnings.warn_explicit(*content, registry=self.warned)  # type: ignore[call-overload]
         elif kind == "show":

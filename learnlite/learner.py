@@ -404,7 +404,7 @@ class Learner:
                 strategy = stack.enter_context(trainer.strategy(state))
             else:
                 strategy = Strategy(self, World(self.device))
-                stack.enter_context(swapped(self, "model", self.bare_model))
+                stack.enter_context(swapped(self, "model", outer.strategy.current_model() if outer else self.model))
             run = Run(strategy, callbacks, state, outer)
             stack.enter_context(swapped(self, "_run", run))
             yield run

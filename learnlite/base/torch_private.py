@@ -132,3 +132,11 @@ def gradient_hooks(tensor: Tensor) -> list[tuple[str, Callable[..., Any]]]:
         "register_post_accumulate_grad_hook": tensor._post_accumulate_grad_hooks,
     }
     return [(method, hook) for method, hooks in kinds.items() if tensor.is_leaf for hook in (hooks or {}).values()]
+
+
+class ConvertsWrapped(nn.Module):
+    """A wrapper whose `to`, `float` and the like reach its `module`, though it lists other children."""
+
+    def _apply(self, *args: Any, **kwargs: Any) -> "ConvertsWrapped":
+        self.get_submodule("module")._apply(*args, **kwargs)
+        return self

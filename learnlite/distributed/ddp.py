@@ -21,7 +21,7 @@ from .comm.same_host import SameHost
 from .comm.world import GroupWorld
 from .sameness import check_drift, named_weights, start_optimizers_equal
 from .sync_bn import synchronised_norms
-from .wrappers import Forwarding
+from .wrappers import Forwarding, unwrapped
 
 if TYPE_CHECKING:
     from ..learner import Learner
@@ -99,6 +99,9 @@ class DistributedStrategy(Strategy):
         self.swaps.close()
         super().unwrap()
 
+    def current_model(self) -> nn.Module:
+        return unwrapped(self.learn.model)
+
     def describe_step(self) -> str:
         trainable = tuple([p.requires_grad for p in self.weights])
         if trainable != self.trainable:
@@ -167,7 +170,9 @@ class DistributedStrategy(Strategy):
             if self.wrapper is not None:
                 for hook, state in private.comm_hooks(self.wrapper):
                     wrapper.register_comm_hook(state, hook)
-        self.learn.model = self.wrapper = self.wrappers[trainable] = wrapper
+        self.wrapper = self.wrappers[trainable] = wrapper
+        if self.current_model() is self.model:
+            self.learn.model = wrapper
         wrapper.training = self.model.training
 
     def _first_rank(self, eligible: bool, what: str) -> int:

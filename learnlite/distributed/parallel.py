@@ -17,7 +17,7 @@ from ..loop.state import Kind, State
 from ..loop.strategy import Strategy
 from ..scores.losses import Mean, Sum, weigh
 from .trainer import GpuIds, Trainer, listed_gpus
-from .wrappers import Forwarding
+from .wrappers import Forwarding, unwrapped
 
 if TYPE_CHECKING:
     from ..learner import Learner
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 class DataParallel(Forwarding, nn.DataParallel[Any]):
     """torch's wrapper, made to run any function of the model, and to keep the structure of its result."""
+
+    may_carry_state = False  # declared here, or setting it would reach the module
 
     def __init__(self, module: nn.Module, device_ids: list[int] | None) -> None:
         super().__init__(module, device_ids)
@@ -116,7 +118,12 @@ class ParallelStrategy(Strategy):
     def wrap(self) -> None:
         self.learn.model = self.wrapper
 
+    def current_model(self) -> nn.Module:
+        return unwrapped(self.learn.model)
+
     def call(self, fn: Callable[[nn.Module, Any], Any], batch: Any) -> Any:
+        if self.current_model() is not self.model:
+            return super().call(fn, batch)
         return self.wrapper.run(fn, batch, count_items(batch))
 
 

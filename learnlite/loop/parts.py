@@ -93,7 +93,7 @@ def undone(run: "Run") -> Iterator[None]:
 @contextmanager
 def modes_kept(model: nn.Module) -> Iterator[None]:
     """Run a block, and put each module back in training or evaluation mode."""
-    modes = [(module, module.training) for module in model.modules()]
+    modes = [(module, module.training) for module in (model, *model.modules())]  # a wrapper does not list itself
     try:
         yield
     finally:

@@ -261,7 +261,7 @@ class Run:
         occasion = 0 if self.state.kind is Kind.FIT else learn.passes_done
         seed_all(derive_seed(learn.seed, learn.epochs_seen, occasion, train, self.world.rank))
         learn.model.train(train)
-        reset_carried_state(self.strategy.model)
+        reset_carried_state(learn.model)
 
     def _begin_epoch(self) -> None:
         """An epoch that a checkpoint interrupted begins a second time, which must leave no trace."""

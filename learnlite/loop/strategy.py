@@ -44,9 +44,13 @@ class Strategy:
         """At train end, give the learner its own model back."""
         self.learn.model = self.model
 
+    def current_model(self) -> nn.Module:
+        """`learn.model` without this strategy's wrapper. A callback may have assigned another model than `model`."""
+        return self.learn.model
+
     def call(self, fn: Callable[[nn.Module, Any], Any], batch: Any) -> Any:
-        """`fn(model, batch)` on the user's own model."""
-        return fn(self.model, batch)
+        """`fn(model, batch)` on the unwrapped model."""
+        return fn(self.current_model(), batch)
 
     def describe_step(self) -> str:
         """A name for the coming backward pass that must be the same on all ranks."""

@@ -246,7 +246,7 @@ class Learner:
 
         Under a launcher this joins its world. Elsewhere a list of GPU ids, or `nprocs`, starts that many
         ranks for each fit, and all state comes back. The loaders' batch size is per rank.
-        `sync_bn` shares BatchNorm's statistics between GPUs, `shared_memory=False` sends everything through
+        `sync_bn` shares BatchNorm's statistics between ranks, `shared_memory=False` sends everything through
         the process group, and a rank waits `timeout` seconds for another. Other keywords go to DDP.
         """
         trainer = DistributedTrainer(

@@ -25,6 +25,12 @@ Wrapper = TypeVar("Wrapper", bound=DistributedDataParallel)
 
 def wrap_alone(kind: type[Wrapper], model: nn.Module, **options: Any) -> Wrapper:
     """A DDP wrapper, built with no word to the other ranks and no write to the weights, so also in mid-step."""
+    # This check would refuse a SyncBatchNorm on the CPU, where learnlite does that layer's exchange.
+    with mock.patch.object(kind, "_passing_sync_batchnorm_handle", lambda *_: None):
+        return _wrap_unchecked(kind, model, options)
+
+
+def _wrap_unchecked(kind: type[Wrapper], model: nn.Module, options: dict[str, Any]) -> Wrapper:
     if "init_sync" in DDP_OPTIONS:
         return kind(model, init_sync=False, **options)
     skipped: dict[str, Any] = dict.fromkeys(

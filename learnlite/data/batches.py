@@ -2,14 +2,17 @@
 
 import copy
 import dataclasses
+import zlib
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from ..base.device import move
+from .plan import checksum
 
 
 def map_leaves(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:
@@ -100,3 +103,15 @@ def join_rows(batches: Sequence[Any], order: Tensor | None, items: int) -> Any:
         return rows[order] if isinstance(rows, Tensor) else [rows[i] for i in order.tolist()]
 
     return map_leaves(join, *batches) if batches else None
+
+
+def digest(tree: Any) -> int:
+    """A fingerprint of the values in a batch."""
+    total = 0
+    for leaf in leaves(tree):
+        if isinstance(leaf, torch.Tensor):
+            flat = leaf.detach().cpu().to_dense().flatten().clone(memory_format=torch.contiguous_format)
+            leaf = flat.view(torch.uint8).numpy()
+        if isinstance(leaf, np.ndarray | str | int | float | list | tuple):
+            total = zlib.crc32(checksum(leaf).to_bytes(4), total)
+    return total

@@ -1,19 +1,17 @@
 """One rank's view of a loader. All ranks walk the same batches, and take one each per step."""
 
-import zlib
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, WeightedRandomSampler
 
 from ..base.randomness import derive_seed, get_random_state, private_random_state, set_random_state
 from ..base.torch_private import stop_loader_workers
 from ..base.world import World
 from . import plan as plans
-from .batches import count_items, cpu_copy, leaves
+from .batches import count_items, cpu_copy, digest
 from .bunch import Loader, check_loader, is_own_share
 from .fetch import Fetcher
 
@@ -31,6 +29,7 @@ class Shard:
         self.position = 0  # how far all ranks have come in this epoch; `start` can go on from there
         self.n_steps: int | None = None
         self.first_step = 0
+        self.anyone_idle = False  # in the current step
         self.keys: np.ndarray | None = None  # the dataset indices of the current batch, if known
 
     def __getattr__(self, name: str) -> Any:
@@ -144,6 +143,7 @@ class PlannedShard(Shard):
             start, end = next(spans, (0, 0))
             self.keys = plan.keys[start:end]
             self.position = int(plan.edges[min((step + 1) * ranks, last)])
+            self.anyone_idle = (step + 1) * ranks > last
             if not end:
                 yield NOTHING, 0
             else:
@@ -196,7 +196,7 @@ class StreamShard(Shard):
         self.own = is_own_share(source)
         self.readers = 1 if self.own else world.size
         self.reading: Iterator[Any] | None = None
-        self.ahead: tuple[Any, bool] | None = None
+        self.ahead: tuple[Any, list[bool]] | None = None
         world.require_same({"whether the loader is marked": self.own}, MARK)
         try:
             whole, partial = divmod(len(source), self.readers)  # type: ignore[arg-type]
@@ -216,7 +216,7 @@ class StreamShard(Shard):
 
     def at_last_step(self) -> bool:
         self.ahead = self.ahead or self._advance()
-        return not self.ahead[1]
+        return not self.ahead[1][0]
 
     def close(self) -> None:
         if not getattr(self.source, "persistent_workers", False):  # those belong to the user's loader
@@ -227,7 +227,7 @@ class StreamShard(Shard):
         self.ahead = None
         self.checked = self.readers == 1  # that all ranks read the same stream
         while True:
-            batch, anyone = self.ahead or self._advance()
+            batch, (anyone, self.anyone_idle) = self.ahead or self._advance()
             self.ahead = None
             if not anyone:
                 break
@@ -239,17 +239,17 @@ class StreamShard(Shard):
                 "less than one global batch and drops it. Use a smaller batch size, or drop_last=False."
             )
 
-    def _advance(self) -> tuple[Any, bool]:
-        """This rank's next batch, and whether any rank has one."""
+    def _advance(self) -> tuple[Any, list[bool]]:
+        """This rank's next batch, whether any rank has one, and whether any has none."""
         group = next(self.groups, [])
         if not self.checked:
             self.checked = True
             self.world.require_same(
-                {"the first batches of a stream (by checksum)": _digest(group)},
+                {"the first batches of a stream (by checksum)": digest(group)},
                 f"It shards itself by rank, or has a random generator of its own that needs a seed. {MARK}",
             )
         batch = self._take(group)
-        return batch, bool(self.world.union(batch is not NOTHING, "the next batch"))
+        return batch, self.world.any_of([batch is not NOTHING, batch is NOTHING], "the next batch")
 
     def _take(self, group: list[Any]) -> Any:
         place = 0 if self.own else self.world.rank
@@ -293,13 +293,3 @@ def _describe(loader: DataLoader[Any]) -> dict[str, Any]:
         "the batch size": plans.batch_size(loader),
         "the split of the dataset (random_split or Subset, by checksum)": splits,
     }
-
-
-def _digest(batches: Any) -> int:
-    digest = 0
-    for leaf in leaves(batches):
-        if isinstance(leaf, torch.Tensor):
-            leaf = leaf.detach().cpu().to_dense().flatten().contiguous().view(torch.uint8).numpy()
-        if isinstance(leaf, np.ndarray | str | int | float | list | tuple):
-            digest = zlib.crc32(plans.checksum(leaf).to_bytes(4), digest)
-    return digest

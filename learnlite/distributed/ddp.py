@@ -4,23 +4,22 @@ The reducer is armed just before backward, not by the wrapper's forward. So any 
 loss, any number of forward passes may come first, and no forward pass waits for another rank.
 """
 
-import warnings
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING, Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..base import torch_private as private
+from ..base.swapping import swapped
 from ..loop.strategy import Role, Strategy, add_gradients
 from .comm.same_host import SameHost
 from .comm.world import GroupWorld
+from .idle import without_trace
 from .sameness import check_drift, named_weights, start_optimizers_equal
-from .sync_bn import synchronised_norms
+from .sync_bn import norms_to_sync
 from .wrappers import Forwarding, unwrapped
 
 if TYPE_CHECKING:
@@ -47,13 +46,13 @@ class DistributedStrategy(Strategy):
 
     def __init__(self, learn: "Learner", world: GroupWorld, options: dict[str, Any], sync_bn: bool) -> None:
         super().__init__(learn, world)
-        self.sync_bn = sync_bn
+        self.norms = norms_to_sync(self.modules().items(), sync_bn)
         self.swaps = ExitStack()  # unwinds at train end
         self.shares_buffers = all(options.get(name) is not False for name in BUFFER_OPTIONS)
         self.options: dict[str, Any] = {"gradient_as_bucket_view": True, "process_group": world.device_group}
         self.options.update({k: v for k, v in options.items() if k not in BUFFER_OPTIONS + NEEDLESS_OPTIONS})
-        # What torch's error suggests where a parameter gets several gradients in one backward pass.
-        self.may_overlap = not options.get("static_graph")
+        # A rank that skips a head would exchange buckets and BatchNorm's gradients in another order.
+        self.may_overlap = not self.norms and not options.get("static_graph")
         self.wrappers: dict[tuple[bool, ...], DistributedDataParallel] = {}
         self.wrapper: DistributedDataParallel | None = None
         self.trainable: tuple[bool, ...] = ()
@@ -75,10 +74,6 @@ class DistributedStrategy(Strategy):
         check_drift(self.learn, self.world)
 
     def wrap(self) -> None:
-        if self.sync_bn and self.world.device.type == "cuda":
-            self.swaps.enter_context(synchronised_norms(self.model))
-        elif self.sync_bn and self.world.rank == 0:
-            warnings.warn("sync_bn needs CUDA; on the CPU, each rank normalises by its own batch.", stacklevel=2)
         own = list(self.model.parameters())
         self.weights = list(named_weights(self.learn).values())
         self.outside = self.weights[len(own) :]
@@ -118,7 +113,7 @@ class DistributedStrategy(Strategy):
         if overlap:
             self._arm()
         if loss.requires_grad:  # this rank's batch may reach only frozen layers
-            add_gradients(loss, role, self.synced)
+            self._add_gradients(loss, role)
         if not exchange:
             return
         unused = [p for p in self.synced if p.grad is None]
@@ -142,19 +137,15 @@ class DistributedStrategy(Strategy):
         if owners:
             self.world.share([b for module in owners for b in private.persistent_buffers(module)], source)
 
-    @contextmanager
-    def standing_in(self) -> Iterator[None]:
-        norms = [m for m in self.model.modules() if isinstance(m, private.RunningNorm) and m.training]
-        statistics = [
-            (b, b.clone()) for norm in norms if not isinstance(norm, nn.SyncBatchNorm) for b in norm.buffers()
-        ]
-        with ExitStack() as stack:
-            for norm in norms:
-                if isinstance(norm, nn.SyncBatchNorm):
-                    stack.enter_context(_fed_nothing(norm))
-            yield
-        for buffer, before in statistics:
-            buffer.copy_(before)
+    def uneven_step(self) -> AbstractContextManager[None]:
+        return without_trace(self.world, self.modules().values(), self.learn.state.n_items, self.norms)
+
+    def _add_gradients(self, loss: Tensor, role: Role) -> None:
+        if role == "full" or (role == "weightless" and self.norms):  # shared statistics reach other ranks' losses
+            add_gradients(loss, "full", self.synced)
+            return
+        with swapped(self.world, "standing_in", self.learn.state.stand_in):  # checkpointed layers run again
+            add_gradients(loss, role, self.synced)
 
     def _rewrap(self, trainable: tuple[bool, ...]) -> None:
         """DDP syncs what was trainable when it was built. Alternating optimizers find their wrappers kept."""
@@ -217,11 +208,3 @@ def average_through_transport(strategy: DistributedStrategy, bucket: dist.GradBu
     done: torch.futures.Future[Tensor] = torch.futures.Future()
     done.set_result(flat)
     return done
-
-
-@contextmanager
-def _fed_nothing(norm: nn.Module) -> Iterator[None]:
-    """Let a SyncBatchNorm take part in the collectives with an empty batch, and pass its input through."""
-    forward: Callable[[Tensor], Tensor] = norm.forward
-    with mock.patch.object(norm, "forward", lambda x: x + forward(x[:0]).sum()):
-        yield

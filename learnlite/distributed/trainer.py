@@ -26,6 +26,7 @@ from .launch.launchers import detect
 from .launch.rendezvous import meet
 from .launch.threads import shared_cores
 from .sameness import start_equal
+from .sync_bn import synchronised
 
 if TYPE_CHECKING:
     from ..learner import Learner
@@ -147,6 +148,7 @@ class DistributedTrainer(Trainer):
             strategy.place()
             world.require_same({"the number of epochs": state.n_epochs}, "Call fit alike on every rank.")
             start_equal(learn, world, strategy.shares_buffers)
+            stack.enter_context(synchronised(strategy.norms, learn))
             yield strategy
 
     def on_train_begin(self, **_: object) -> None:

@@ -172,7 +172,7 @@ class Run:
             self._take_batch(*loaded, transforms)
             fire("on_batch_begin")
             if not state.halted:
-                with self.strategy.standing_in() if state.stand_in else _PLAINLY:
+                with self.strategy.uneven_step() if shard.anyone_idle else _PLAINLY:
                     work()
                 fire("on_batch_end")
                 state.num_batch += 1

@@ -71,8 +71,8 @@ class Strategy:
         """Give all ranks the same buffers; BatchNorm's running ones only with `statistics`."""
 
     @contextmanager
-    def standing_in(self) -> Iterator[None]:
-        """Run a batch that must leave no trace in the model's statistics."""
+    def uneven_step(self) -> Iterator[None]:
+        """Run a step in which some rank has a stand-in batch, which must leave no trace in the model."""
         yield
 
     def state_dict(self) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from torch.utils.data import DataLoader
 
 from learnlite import Mean
 from learnlite.distributed.parallel import join_results, split_batch
-from learnlite.distributed.sync_bn import synchronised_norms
 from tests.loaders.test_shard import Continuing, Rows
 from tests.support import On, close, items, learner, net, plain_loop
 
@@ -52,11 +51,3 @@ def test_chunks_of_3_and_2_keep_structure_and_weight():
 def test_carried_state_is_refused(options):
     with pytest.raises(ValueError, match="carries last.*to_distributed"):
         learner(Rows(), None, 4, Continuing(), **options).to_parallel().fit(1)
-
-
-def test_sync_bn_is_undone_on_the_same_tensors():
-    model = net(norm := nn.BatchNorm1d(5))
-    with synchronised_norms(model):
-        assert type(model[1]) is nn.SyncBatchNorm
-        model(items(4).tensors[0])
-    assert model[1] is norm and norm.num_batches_tracked == 1 and norm.running_mean.any()

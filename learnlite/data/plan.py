@@ -33,14 +33,25 @@ class Plan:
         return zip(map(int, starts), map(int, ends), strict=True)
 
 
-def cut(start: int, end: int, size: int, ranks: int, drop_last: bool, train: bool) -> np.ndarray:
-    """The edges of batches of `size`, such that `ranks` in a row form one process's batch."""
+def cut(
+    start: int, end: int, size: int, ranks: int, drop_last: bool, train: bool, keep_rows: bool = False
+) -> np.ndarray:
+    """The edges of batches of `size`, such that `ranks` in a row form one process's batch.
+
+    A short last one is spread over the ranks, unless `keep_rows` ties each row of a batch to its rank.
+    """
     tail = (end - start) % (size * ranks)
-    if drop_last:
-        return np.arange(start, end - tail + 1, size)
+    whole = np.arange(start, end - tail + 1, size)
+    if drop_last or not tail:
+        return whole
+    if not keep_rows:
+        fewest = 2 if train and size > 1 else 1  # BatchNorm cannot train on one item
+        parts = min(ranks, max(1, tail // fewest))
+        sizes = tail // parts + (np.arange(parts) < tail % parts)
+        return np.append(whole, end - tail + np.cumsum(sizes))
     edges = np.append(np.arange(start, end, size), end)
     if train and size > 1 and tail > 1 and tail % size == 1:
-        # BatchNorm cannot train on one item, so the last two batches share theirs, or merge.
+        # To avoid a batch of one, the last two share their items, or merge.
         if size == 2:
             return np.delete(edges, -2)
         edges[-2] -= size // 2 - (size % 2 == 0)

@@ -29,6 +29,7 @@ class Shard:
         self.position = 0  # how far all ranks have come in this epoch; `start` can go on from there
         self.n_steps: int | None = None
         self.first_step = 0
+        self.keep_rows = False  # the model carries state for each row of its batch
         self.anyone_idle = False  # in the current step
         self.keys: np.ndarray | None = None  # the dataset indices of the current batch, if known
 
@@ -156,7 +157,9 @@ class PlannedShard(Shard):
     def _cut(self, drawn: plans.Plan, start: int) -> plans.Plan:
         if not self.size:
             return plans.Plan(drawn.keys, drawn.edges[drawn.edges >= start])
-        edges = plans.cut(start, len(drawn.keys), self.size, self.world.size, self.drops_last, self.train)
+        edges = plans.cut(
+            start, len(drawn.keys), self.size, self.world.size, self.drops_last, self.train, self.keep_rows
+        )
         return plans.Plan(drawn.keys, edges)
 
     def _agree_on(self, own: plans.Plan) -> plans.Plan:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..base.device import check_gpu
 from ..base.swapping import swapped
 from ..data.batches import count_items, map_leaves
-from ..loop.carried import carried_state
+from ..loop.carried import carried_state, may_carry_state
 from ..loop.state import Kind, State
 from ..loop.strategy import Strategy
 from ..scores.losses import Mean, Sum, weigh
@@ -30,9 +30,7 @@ class DataParallel(Forwarding, nn.DataParallel[Any]):
 
     def __init__(self, module: nn.Module, device_ids: list[int] | None) -> None:
         super().__init__(module, device_ids)
-        self.may_carry_state = hasattr(module, "reset") or any(
-            isinstance(m, nn.RNNBase | nn.RNNCellBase) for m in module.modules()
-        )
+        self.may_carry_state = may_carry_state(module)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         return self.run(

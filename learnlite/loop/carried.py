@@ -7,6 +7,11 @@ from torch import Tensor, nn
 from ..data.batches import leaves
 
 
+def may_carry_state(model: nn.Module) -> bool:
+    """Whether the model has a `reset` or a recurrent layer, and so may go on from one batch to the next."""
+    return hasattr(model, "reset") or any(isinstance(m, nn.RNNBase | nn.RNNCellBase) for m in model.modules())
+
+
 def carried_state(model: nn.Module) -> dict[tuple[str, str], Any]:
     """Tensors that modules hold as plain attributes, as a recurrent model holds its hidden state."""
     return {

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ..data.bunch import Loader
 from ..data.plan import generators
 from ..data.shard import PlannedShard, Shard, make_shard
+from .carried import may_carry_state
 from .position import Position
 from .strategy import Mismatch
 
@@ -41,6 +42,7 @@ class Loaders:
     def open(self, loader: Loader, train: bool = False, keep_all: bool = False) -> Shard:
         """Shard any loader until the run ends. All ranks call this together."""
         shard = make_shard(loader, self.learn.world, self.learn.seed, train, keep_all)
+        shard.keep_rows = may_carry_state(self.learn.bare_model)
         self.exits.callback(shard.close)
         return shard
 

@@ -71,3 +71,23 @@ def test_an_idle_ranks_model_keeps_counting_steps(everywhere):
         return learn.model
 
     close(everywhere(job)[-1], plain_loop(DataLoader(items(9), 8), net(WarmingUp()), 3)[0])
+
+
+def last_batch_sizes(model, n):
+    def note(learn, state):
+        learn.sizes[state.train] = learn.world.gather(state.n_items)
+
+    learn = learner(n, n, model=model, callbacks=[On(batch_begin=note)]).to_distributed(nprocs=3)
+    learn.sizes = {}
+    learn.fit(1)
+    return learn.sizes[True], learn.sizes[False]
+
+
+def test_a_short_last_batch_is_spread_but_never_into_one_training_item():
+    assert last_batch_sizes(net(), 16) == ([2, 2, 0], [2, 1, 1])
+
+
+def test_rows_stay_on_their_rank_if_the_model_carries_state():
+    model = net()
+    model.reset = lambda: None
+    assert last_batch_sizes(model, 18) == ([4, 2, 0], [4, 2, 0])

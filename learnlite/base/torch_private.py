@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import wraps
 from typing import Any, TypeVar
 from unittest import mock
 
@@ -146,3 +147,26 @@ class ConvertsWrapped(nn.Module):
     def _apply(self, *args: Any, **kwargs: Any) -> "ConvertsWrapped":
         self.get_submodule("module")._apply(*args, **kwargs)
         return self
+
+
+@contextmanager
+def watching_reentrant_functions(note: Callable[[], None]) -> Iterator[None]:
+    """Call `note` whenever a function runs whose backward starts another, as reentrant checkpointing does."""
+
+    def noting(forward: Callable[..., Any]) -> Any:
+        @wraps(forward)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            note()
+            return forward(*args, **kwargs)
+
+        return staticmethod(call)
+
+    # Nothing else is touched, so other models pay nothing, as they would for a search of each step's graph.
+    kinds: list[Any] = torch.autograd.Function.__subclasses__()
+    with ExitStack() as stack:
+        for kind in kinds:
+            kinds += kind.__subclasses__()
+            code = getattr(inspect.unwrap(kind.backward), "__code__", None)
+            if code and "backward" in code.co_names:
+                stack.enter_context(mock.patch.object(kind, "forward", noting(kind.forward)))
+        yield

@@ -74,6 +74,8 @@ class DistributedStrategy(Strategy):
         check_drift(self.learn, self.world)
 
     def wrap(self) -> None:
+        # Under reentrant checkpointing a parameter can get several gradients, and the reducer would send the first.
+        self.swaps.enter_context(private.watching_reentrant_functions(lambda: setattr(self, "may_overlap", False)))
         own = list(self.model.parameters())
         self.weights = list(named_weights(self.learn).values())
         self.outside = self.weights[len(own) :]

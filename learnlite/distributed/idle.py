@@ -21,22 +21,23 @@ def without_trace(
 ) -> Iterator[None]:
     """Run a step in which some rank has no items. All ranks call this together.
 
-    A value that comes out as on a working rank does not depend on the batch, and stays: a step counter,
+    A change that a working rank has made too does not depend on the batch, and stays: a step counter,
     a cache, an average over all ranks. The statistics of the `synced` layers have left the stand-in out.
     """
     modules = [module for root in roots for module in root.modules()]
-    before = {}
-    if not n_items:
-        for index, module in enumerate(modules):
-            if module not in synced:
-                before.update({(index, name): _Before(module, name) for name in _state_names(module)})
+    before = {
+        (index, name): _Before(module, name)
+        for index, module in enumerate(modules)
+        if module not in synced
+        for name in _state_names(module)
+    }
     yield
-    changed = {key: each for key, each in before.items() if each.has_changed()}
+    changed = {} if n_items else {key: each for key, each in before.items() if each.has_changed()}
     sizes, keys = zip(*world.gather((n_items, list(changed)), "the end of a step with an idle rank"))
     asked = {key for own in keys for key in own}
     if not asked:
         return
-    own = {(i, name): digest(getattr(modules[i], name, None)) for i, name in asked if i < len(modules)}
+    own = {key: before[key].change() for key in asked if key in before}
     working = [theirs for theirs, size in zip(world.gather(own, "the model's state"), sizes) if size]
     for key, each in changed.items():
         if each.counts_items(sizes) or all(theirs.get(key) != own[key] for theirs in working):
@@ -70,11 +71,16 @@ class _Before:
     def has_changed(self) -> bool:
         return getattr(self.module, self.name, None) is not self.value or self._changed_in_place()
 
+    def change(self) -> tuple[int, int]:
+        """Fingerprints of the old value and the new."""
+        return digest(self.content), digest(getattr(self.module, self.name, None))
+
     def counts_items(self, sizes: Collection[int]) -> bool:
         """Whether it follows the batch even if ranks agree, as they do on counts when their batches have one size."""
         if isinstance(self.module, RunningNorm) or all(hasattr(self.module, m) for m in ("update", "compute", "reset")):
             return True
-        old, new = self.content, getattr(self.module, self.name, None)
+        old = self.content
+        new: Any = getattr(self.module, self.name, None)
         if not all(isinstance(x, int | float) or (isinstance(x, Tensor) and x.numel() == 1) for x in (old, new)):
             return False
         old, new = (x.item() if isinstance(x, Tensor) else x for x in (old, new))

@@ -1,7 +1,7 @@
 """How the model is placed, called and differentiated. This is the strategy of one process; trainers bring others."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -70,10 +70,9 @@ class Strategy:
     def share_buffers(self, statistics: bool) -> None:
         """Give all ranks the same buffers; BatchNorm's running ones only with `statistics`."""
 
-    @contextmanager
-    def uneven_step(self) -> Iterator[None]:
+    def uneven_step(self) -> AbstractContextManager[None]:
         """Run a step in which some rank has a stand-in batch, which must leave no trace in the model."""
-        yield
+        return nullcontext()
 
     def state_dict(self) -> dict[str, Any]:
         """The whole weights of each module, under plain keys. The tensors are the live ones, not copies."""

@@ -2,12 +2,13 @@
 
 from functools import partial
 
+import numpy as np
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import StepLR
+from torch.optim.lr_scheduler import LambdaLR, StepLR
 from torch.utils.data import DataLoader
 
-from learnlite import Checkpoint, EarlyStopping, Schedule, accuracy
+from learnlite import Callback, Checkpoint, EarlyStopping, Schedule, accuracy
 from tests.support import On, items, learner, net
 
 
@@ -23,4 +24,25 @@ def scheduled_job(path, *more, ranks=2):
     model = net(nn.BatchNorm1d(5), nn.Dropout(0.2))
     learn = learner(loader, model=model, opt_func=torch.optim.AdamW, metrics=[accuracy], path=path)
     learn.to_distributed(nprocs=ranks).fit(3, 0.05, wd=0.2, callbacks=[*callbacks, *more], resume=True)
+    return learn
+
+
+class Scores(Callback):
+    scores = None
+
+    def on_epoch_end(self, epoch, **_):
+        self.scores = np.arange(6, dtype=np.float32).reshape(2, 3).T + epoch
+
+    def state_dict(self):
+        return {"scores": self.scores}
+
+    def load_state_dict(self, state):
+        self.scores = state["scores"]
+
+
+def numpy_job(path, *more):
+    """Its learning rate is a NumPy number, and a callback's state comes to hold an array."""
+    schedule = Schedule(partial(LambdaLR, lr_lambda=lambda epoch: np.cos(epoch / 6)))
+    learn = learner(path=path)
+    learn.fit(3, 0.1, callbacks=[Checkpoint(2, keep=1), Scores(), schedule, *more], resume=True)
     return learn

@@ -128,7 +128,7 @@ class Checkpoint(Callback):
         path = self.folder / f"step-{content['fit']['parts']['position']['iteration']:09}.pth"
         write_file(path, content)
         older = [each for each in self._files(self.folder) if each < path]
-        for stale in *older[self.keep - 1 :], *self.folder.glob(".*.partial"):
+        for stale in older[self.keep - 1 :]:
             stale.unlink()
 
     def _find(self) -> tuple[str, Path, Path | None, dict[str, Any] | None]:

@@ -4,20 +4,26 @@ import os
 import pickle
 import tempfile
 import warnings
-from collections.abc import Mapping
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import torch
 
 from ..base.world import World
+from ..history.locks import abandoned, process_tag
 from ..loop.strategy import Mismatch, Strategy
 from .migrate import from_format_1
+from .numpy_pickles import load_with_numpy
+from .plain import Unloadable, from_plain, to_plain
 
 if TYPE_CHECKING:
     from ..learner import Learner
 
 FORMAT_VERSION = 2
+FOLDER_FLAG = 0x10  # among a zip entry's attributes
 
 
 class DamagedFile(ValueError):
@@ -31,17 +37,30 @@ def model_file(learn: "Learner", name: str | Path) -> Path:
 
 
 def prepare_folder(folder: Path) -> None:
-    """Make sure that files can be written to `folder`."""
+    """Make sure that files can be written to `folder`, and clear away what killed saves have left there."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise type(error)(f"Cannot write to {folder}: {error.strerror}. Choose another path or model_dir.") from None
+    remove_partial_files(folder)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Those of live processes stay."""
+    for path in abandoned(folder, r"\..+\.(?:pth?|json)\.((?:[0-9a-f]{8}-)?\d+)\.partial"):
+        with suppress(OSError):
+            path.unlink()
 
 
 def snapshot(learn: "Learner", with_opt: bool = True) -> dict[str, Any]:
     """The weights and the optimizers' state. The tensors are the live ones, not copies."""
     optimizers = learn.optimizers.state_dict() if with_opt else {}
+    try:
+        to_plain(optimizers, "The optimizer's state")
+    except Unloadable as error:  # which must not cost the weights
+        warnings.warn(f"{error} Only the weights are saved.", stacklevel=3)
+        optimizers = {}
     return {"format_version": FORMAT_VERSION, **_strategy(learn).state_dict(), **optimizers}
 
 
@@ -49,6 +68,8 @@ def restore(learn: "Learner", content: dict[str, Any], source: Path, with_opt: b
     """Load a snapshot or a bare state dict into the learner. Nothing changes unless the weights fit."""
     if not isinstance(content.get("model"), Mapping):
         content = {"model": content}
+    if not isinstance(content.get("loss_func", {}), Mapping):
+        raise DamagedFile(f"{source} is damaged: its loss_func is no state dict.")
     try:
         _strategy(learn).load_state_dict(content)
     except Mismatch as error:
@@ -58,29 +79,54 @@ def restore(learn: "Learner", content: dict[str, Any], source: Path, with_opt: b
             learn.optimizers.load_state_dict(content)
         except Mismatch as error:
             warnings.warn(f"{source} {error}; only the weights were loaded.", stacklevel=3)
+        except (LookupError, TypeError, AttributeError, ValueError) as error:
+            raise DamagedFile(
+                f"{source} is damaged: its optimizer state is malformed. Load it with with_opt=False."
+            ) from error
 
 
 def _strategy(learn: "Learner") -> Strategy:
     return learn.current_run.strategy if learn.at_work else Strategy(learn, learn.world)
 
 
-def write_file(path: Path, content: dict[str, Any]) -> None:
+def write_file(path: Path, content: dict[str, Any], before_replacing: Callable[[], None] | None = None) -> None:
     """Replace `path` in one step; a kill or a full disk leaves what was there."""
     prepare_folder(path.parent)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(f".{path.name}.{process_tag()}.partial")
     try:
-        with partial.open("wb") as file:
-            torch.save(content, file)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    except (OSError, RuntimeError) as error:  # torch reports a failed write as a RuntimeError
+        with saving(path):
+            with partial.open("wb") as file:
+                dump(content, file)
+            if before_replacing:
+                before_replacing()
+            os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def dump(content: dict[str, Any], file: IO[bytes]) -> None:
+    """Write `content` in a form that is sure to load, with checksums, through to the disk."""
+    plain, types = to_plain(content, "The state")
+    wanted = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(True)
+    try:
+        torch.save({**plain, "types": types} if types else plain, file)
+    finally:
+        torch.serialization.set_crc32_options(wanted)
+    file.flush()
+    os.fsync(file.fileno())
+
+
+@contextmanager
+def saving(path: Path) -> Iterator[None]:
+    """Name the file in the error of a failed write, which torch reports as a RuntimeError."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
         raise OSError(
             getattr(cause, "errno", None) or 0, f"Could not save {path}: {cause}. Earlier files are intact."
         ) from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def read_file(path: Path) -> dict[str, Any]:
@@ -88,19 +134,47 @@ def read_file(path: Path) -> dict[str, Any]:
     if not path.is_file():
         known = ", ".join(sorted(each.stem for each in path.parent.glob("*.pth"))) or "none"
         raise FileNotFoundError(f"There is no file {path}. Saved in that folder: {known}.")
-    try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, KeyError, IndexError) as error:
-        raise DamagedFile(
-            f"{path} is damaged, or holds objects that could run code. Save plain state dicts."
-        ) from error
+    with _reading(path, "is damaged. Use another copy, or an earlier file"):
+        _verify(path)
+    with _reading(path, "is damaged, or holds objects that could run code. Save plain state dicts"):
+        try:
+            content = torch.load(path, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError:
+            content = load_with_numpy(path)
     if not isinstance(content, dict):
         raise DamagedFile(f"{path} holds a {type(content).__name__}, not a state dict.")
-    if content.get("format_version", 0) > FORMAT_VERSION:
-        raise ValueError(f"{path} has the newer format version {content['format_version']}. Upgrade learnlite.")
-    if content.get("format_version") == 1:
-        return from_format_1(content)
-    return content
+    version = content.get("format_version", 0)
+    if type(version) is not int:
+        raise DamagedFile(f"{path} is damaged: its format_version is no whole number.")
+    if version > FORMAT_VERSION:
+        raise ValueError(f"{path} has the newer format version {version}. Upgrade learnlite.")
+    with _reading(path, f"is damaged: it does not hold what format {version} does"):
+        if version == 1:
+            return from_format_1(content)
+        return from_plain(content, content.pop("types", {})) if version else content
+
+
+@contextmanager
+def _reading(path: Path, problem: str) -> Iterator[None]:
+    try:
+        yield
+    except (PermissionError, MemoryError):
+        raise
+    except Exception as error:  # a parser that meets damage may raise anything
+        raise DamagedFile(f"{path} {problem}.") from error
+
+
+def _verify(path: Path) -> None:
+    """Compare each record with its checksum, which torch writes but never reads."""
+    with path.open("rb") as file:
+        if file.read(2) != b"PK":  # torch's format before 1.6 has none
+            return
+        archive = zipfile.ZipFile(file)
+        for entry in archive.infolist():
+            if entry.external_attr & FOLDER_FLAG and entry.file_size:  # torch would leave its tensor unfilled
+                raise zipfile.BadZipFile(f"{entry.filename} is marked as a folder")
+        if any(entry.CRC for entry in archive.infolist()) and (name := archive.testzip()):
+            raise zipfile.BadZipFile(f"{name} does not match its checksum")
 
 
 def read_everywhere(world: World, path: Path, content: Any = None) -> dict[str, Any]:

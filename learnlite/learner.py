@@ -322,19 +322,21 @@ class Learner:
     def save(self, name: str | Path, with_opt: bool = True) -> Path:
         """Write the weights and the optimizer's state to `path/model_dir/name.pth`. Only rank 0 writes."""
         path = files.model_file(self, name)
-        write = partial(files.write_file, path, files.snapshot(self, with_opt))
-        trainer = trainer_among(self._attached())
-        if isinstance(trainer, DistributedTrainer) and group.num_distrib() > 1:
-            trainer.join()
-            group.once(f"save {name}", self.state.iteration if self.at_work else None, write, trainer.timeout)
-        else:
-            write()
+        with self.optimizers.evaluating():
+            write = partial(files.write_file, path, files.snapshot(self, with_opt))
+            trainer = trainer_among(self._attached())
+            if isinstance(trainer, DistributedTrainer) and group.num_distrib() > 1:
+                trainer.join()
+                group.once(f"save {name}", self.state.iteration if self.at_work else None, write, trainer.timeout)
+            else:
+                write()
         return path
 
     def load(self, name: str | Path, with_opt: bool = True) -> Self:
         """Load what `save` or `Checkpoint` wrote, a bare state dict, or fastai v1's weights."""
         path = files.model_file(self, name)
-        files.restore(self, files.read_file(path), path, with_opt)
+        with self.optimizers.evaluating(changes_weights=True):
+            files.restore(self, files.read_file(path), path, with_opt)
         return self
 
     def _require_loss(self) -> None:

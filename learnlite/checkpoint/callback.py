@@ -67,7 +67,8 @@ class Checkpoint(Callback):
         due = train and self.every_steps and self.updates % self.every_steps == 0
         terminated = self.learn.world.union(self.terminated, "Checkpoint, which every rank needs")
         if due or terminated:
-            self._save()
+            with self.learn.optimizers.evaluating():
+                self._save()
         if terminated:
             self.learn.world.barrier("rank 0 to write the checkpoint")
             raise SystemExit(128 + signal.SIGTERM)

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from . import fused
 from .gradients import Gradients
 from .groups import parameters_of
+from .modes import Modes
 
 SCHEDULED = ("lr", "momentum", "betas")
 
@@ -19,13 +20,14 @@ class ManagedOptimizer:
     def __init__(self, opt: Optimizer, may_fuse: bool) -> None:
         self.opt, self.may_fuse = opt, may_fuse
         self.gradients = Gradients(opt)
+        self.modes = Modes(opt)
         self.scaler: torch.GradScaler | None = None  # kept from one fp16 fit to the next
         self.own_decay: dict[int, float] = {}  # what a fit's `wd` has replaced
         self.unscheduled: dict[int, dict[str, Any]] = {}  # what a schedule has replaced
 
     def set_decay(self, wd: float | None) -> None:
         """Use `wd` in every group, or with None the optimizer's own."""
-        if "weight_decay" not in self.opt.defaults:
+        if "weight_decay" not in self.opt.param_groups[0]:
             if wd:
                 raise ValueError(f"{type(self.opt).__name__} has no weight decay; leave wd out.")
             return

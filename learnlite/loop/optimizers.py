@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
@@ -120,6 +120,23 @@ class Optimizers:
             self.in_fit = False
             for each in self.made:
                 each.gradients.clear()
+                each.modes.paused = []
+
+    @contextmanager
+    def training_pass(self) -> Iterator[None]:
+        """Hold the optimizers that have modes in train mode."""
+        with ExitStack() as stack:
+            for each in self.made:
+                stack.enter_context(each.modes.training_pass())
+            yield
+
+    @contextmanager
+    def evaluating(self, changes_weights: bool = False) -> Iterator[None]:
+        """Hold them in eval mode, as validating, saving and loading need."""
+        with ExitStack() as stack:
+            for each in self.made:
+                stack.enter_context(each.modes.evaluating(changes_weights))
+            yield
 
     def state_dict(self) -> dict[str, Any]:
         """The tensors are the live ones, not copies."""

@@ -55,6 +55,7 @@ def parts_of(run: "Run") -> list[Part]:
     ]
     for turn, optimizer in enumerate(run.optimizers):
         parts.append(Part(f"gradients {turn}", optimizer.gradients))
+        parts.append(Part(f"modes {turn}", optimizer.modes))
     seen: Counter[str] = Counter()
     for callback in run.events.callbacks:
         kind = type(callback)

@@ -76,6 +76,7 @@ class Run:
                 self.strategy.place()
                 if self.learn.compile_options is not None:
                     hold(compiled(model, self.learn.compile_options))
+            hold(self.optimizers.evaluating())
             hold(private_random_state())
             hold(handling(signal.SIGINT, self.interrupt))
             yield
@@ -105,7 +106,8 @@ class Run:
         state = self.state
         self._begin_epoch()
         self.position.stage = "train"
-        self.run_pass(self.loaders.train, partial(self._train_on_batch, step), self.loaders.resume_at)
+        with self.optimizers.training_pass():
+            self.run_pass(self.loaders.train, partial(self._train_on_batch, step), self.loaders.resume_at)
         self.loaders.resume_at = 0
         for optimizer in self.optimizers:
             if optimizer.gradients.batches:  # a stop cut the accumulation short

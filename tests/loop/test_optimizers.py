@@ -1,0 +1,97 @@
+"""Optimizers that need more than `step()`, and groups that the user has made."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.data import DataLoader
+
+from learnlite import Checkpoint
+from tests.support import On, close, items, learner, net, plain_loop, raising, weights
+
+BATCHES = DataLoader(items(23), 8)
+
+
+class ScheduleFree(torch.optim.Optimizer):
+    """Trains between its iterate `z` and their average, which is what it evaluates."""
+
+    def __init__(self, params, lr=0.1):
+        super().__init__(params, {"lr": lr, "steps": 0, "training": False})
+
+    def train(self):
+        self._move(True, 0.1)
+
+    def eval(self):
+        self._move(False, 1 - 1 / 0.9)
+
+    @torch.no_grad()
+    def _move(self, training, weight):
+        (group,) = self.param_groups
+        if group["training"] != training:
+            for p, state in self.state.items():
+                p.lerp_(state["z"], weight)
+        group["training"] = training
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        assert group["training"]
+        group["steps"] += 1
+        for p in group["params"]:
+            z, share = self.state[p].setdefault("z", p.clone()), 1 / group["steps"]
+            p.lerp_(z, share).add_(p.grad, alpha=group["lr"] * (0.9 * (1 - share) - 1))
+            z.sub_(p.grad, alpha=group["lr"])
+
+
+def schedule_free_loop(steps):
+    """The model in its optimizer's eval mode, and its validation loss."""
+    opt = ScheduleFree((model := net()).parameters())
+    opt.train()
+    plain_loop((list(BATCHES) * 2)[:steps], model, opt_func=lambda *_, lr: opt)
+    opt.eval()
+    x, y = items(7, 1).tensors
+    return model, F.cross_entropy(model(x), y).item()
+
+
+def test_a_schedule_free_optimizer_is_switched_for_training_and_validation(everywhere):
+    def job(spread):
+        learn = spread(learner(opt_func=ScheduleFree))
+        learn.fit(2)
+        return learn.model, learn.recorder.val_losses, learn.validate()
+
+    model, recorded, after = everywhere(job)[-1]
+    close(model, schedule_free_loop(6)[0])
+    close(recorded + after, [schedule_free_loop(steps)[1] for steps in (3, 6, 6)])
+
+
+def test_validating_and_saving_in_mid_epoch_see_the_average_and_change_nothing(everywhere):
+    def look(learn, state):
+        if state.train and state.iteration == 1:
+            learn.scores = learn.validate()
+            learn.save("midway")
+            if learn.world.rank == 0:
+                learn.scores += learn.validate(local=True)
+
+    def job(spread):
+        watched, plain = (spread(learner(opt_func=ScheduleFree)) for _ in range(2))
+        watched.fit(1, callbacks=[On(batch_end=look)])
+        plain.fit(1)
+        return watched.scores, torch.equal(weights(watched.model), weights(plain.model))
+
+    scores, unchanged = everywhere(job)[0]
+    model, loss = schedule_free_loop(2)
+    close(scores, [loss, loss])
+    close(learner().load("midway", with_opt=False).model, model)
+    assert unchanged
+
+
+def test_a_schedule_free_optimizer_resumes_bit_for_bit(tmp_path):
+    def fit(path, *callbacks):
+        learn = learner(opt_func=ScheduleFree, path=path, callbacks=[Checkpoint(5, keep=1)]).to_distributed(nprocs=2)
+        learn.fit(2, callbacks=callbacks, resume=True)
+        return weights(learn.model)
+
+    with pytest.raises(KeyError):
+        fit("cut", On(batch_begin=lambda _, state: state.iteration == 5 and raising(KeyError())))
+    (path,) = tmp_path.glob("cut/models/**/step-*.pth")
+    close(learner().load(path, with_opt=False).model, schedule_free_loop(5)[0])
+    assert torch.equal(fit("cut"), fit("whole"))

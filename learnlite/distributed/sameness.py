@@ -41,14 +41,14 @@ def start_equal(learn: "Learner", world: GroupWorld, buffers: bool) -> None:
 def start_optimizers_equal(learn: "Learner", world: GroupWorld) -> None:
     """Give every rank rank 0's optimizer settings and state, if any differ."""
     for optimizer in learn.optimizers:
-        state = optimizer.opt.state_dict()
+        state = optimizer.opt.state_dict(), optimizer.wrapped_states()
         parts = leaves(state)
         summary = (
             _fingerprints([x for x in parts if isinstance(x, Tensor)]),
             [repr(x) for x in parts if not isinstance(x, Tensor)],
         )
         if any(other != summary for other in world.gather(summary, "the optimizer's state")):
-            optimizer.opt.load_state_dict(world.broadcast(cpu_copy(state) if world.rank == 0 else {}))
+            optimizer.load(*world.broadcast(cpu_copy(state) if world.rank == 0 else state))
             optimizer.place()
 
 

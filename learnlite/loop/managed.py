@@ -1,6 +1,7 @@
 """One torch optimizer, and what learnlite keeps beside it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -59,11 +60,31 @@ class ManagedOptimizer:
             fused.choose_kernels(self.opt)
         moved = any(
             isinstance(value, torch.Tensor) and value.device != p.device
-            for p in parameters_of(self.opt)
-            for value in self.opt.state.get(p, {}).values()
+            for opt in (self.opt, *self._wrapped())
+            for p in parameters_of(opt)
+            for value in opt.state.get(p, {}).values()
         )
         if moved:
-            self.opt.load_state_dict(self.opt.state_dict())
+            self.load(self.opt.state_dict(), self.wrapped_states())
+
+    def wrapped_states(self) -> list[dict[str, Any]]:
+        """The state of the optimizers that `opt` wraps, which its own `state_dict` seldom holds."""
+        return [{} if inner.state is self.opt.state else inner.state_dict() for inner in self._wrapped()]
+
+    def load(self, state: dict[str, Any], wrapped_states: Sequence[dict[str, Any]]) -> None:
+        """Load the states. That replaces an optimizer's groups and state, so what was shared is shared again."""
+        opt = self.opt
+        links = [
+            (each, each.param_groups[0] is opt.param_groups[0], each.state is opt.state) for each in self._wrapped()
+        ]
+        opt.load_state_dict(state)
+        for (inner, shares_groups, shares_state), saved in zip(links, chain(wrapped_states, repeat({}))):
+            if saved:
+                inner.load_state_dict(saved)
+            if shares_groups and inner.param_groups is not opt.param_groups:
+                inner.param_groups = opt.param_groups
+            if shares_state:
+                inner.state = opt.state
 
     def step(self, closure: Callable[[], object] | None) -> None:
         """Update the weights."""
@@ -71,3 +92,6 @@ class ManagedOptimizer:
             fused.step(self.opt, closure)
         else:
             fused.plain_step(self.opt, closure)
+
+    def _wrapped(self) -> list[Optimizer]:
+        return [value for value in vars(self.opt).values() if isinstance(value, Optimizer)]

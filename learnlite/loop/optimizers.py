@@ -147,7 +147,10 @@ class Optimizers:
             "opt": first,
             "other_opts": others,
             "opt_names": [type(each.opt).__name__ for each in self.made],
-            "opt_notes": [{"own_decay": each.own_decay, "unscheduled": each.unscheduled} for each in self.made],
+            "opt_notes": [
+                {"own_decay": each.own_decay, "unscheduled": each.unscheduled, "wrapped": each.wrapped_states()}
+                for each in self.made
+            ],
             "scalers": [scaler.state_dict() for scaler in self._scalers()],
         }
 
@@ -155,10 +158,11 @@ class Optimizers:
         """A schedule's rates are taken over only while one is running; otherwise those from before it."""
         saved_opts = [state["opt"], *state["other_opts"]]
         for each, name, saved, notes in zip(self, state["opt_names"], saved_opts, state["opt_notes"]):
-            if name != type(each.opt).__name__ or _sizes(each.opt.param_groups) != _sizes(saved["param_groups"]):
+            groups = each.opt.param_groups  # a wrapper such as Lookahead may save them under a key of its own
+            if name != type(each.opt).__name__ or _sizes(groups) != _sizes(saved.get("param_groups", groups)):
                 raise Mismatch(f"holds {name} state that does not fit this optimizer and its layer groups")
             scheduled = bool(each.unscheduled)
-            each.opt.load_state_dict(saved)
+            each.load(saved, notes.get("wrapped", ()))
             each.own_decay, each.unscheduled = dict(notes["own_decay"]), dict(notes["unscheduled"])
             if scheduled:
                 each.begin_schedule()

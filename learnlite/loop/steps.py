@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .groups import parameters_of
@@ -30,24 +30,39 @@ class Step:
 class ClosureStep(Step):
     """Steps through `opt.step(closure)`. The closure returns the loss over all ranks.
 
-    It is chosen by itself for optimizers that require a closure, such as L-BFGS.
+    It is chosen by itself for optimizers that require a closure, such as L-BFGS. Pass it for a sharpness-aware one.
     """
 
     def __call__(self, loop: "Run") -> None:
         gradients = loop.optimizers[0].gradients
         # The first evaluation comes before `step`, so that callbacks can still skip the update.
         loop.backward()
-        fresh = True
+        evaluated: list[Tensor | None] | None = [x if x is None else x.clone() for x in _point(gradients.opt)]
 
         def closure() -> Any:
-            nonlocal fresh
-            if not fresh:
+            # It serves the first call, unless the optimizer has moved since, as a sharpness-aware one has.
+            nonlocal evaluated
+            served = evaluated is not None and all(map(_equal, evaluated, _point(gradients.opt)))
+            evaluated = None
+            if not served:
                 gradients.clear()
-                loop.backward()
-            fresh = False
+                with torch.enable_grad():
+                    loop.backward()
             return torch.as_tensor(gradients.objective, dtype=torch.float64)
 
         loop.update(closure)
+
+
+def _point(opt: Optimizer) -> list[Tensor | None]:
+    """Weights and gradients. Only their values tell of a change, since one through `.data` leaves no other sign."""
+    trained = [p for p in parameters_of(opt) if p.requires_grad]
+    return [x if x is None else x.detach() for p in trained for x in (p, p.grad)]
+
+
+def _equal(a: Tensor | None, b: Tensor | None) -> bool:
+    if a is None or b is None:
+        return a is b
+    return torch.equal(a.to_dense(), b.to_dense())
 
 
 @dataclass(eq=False)

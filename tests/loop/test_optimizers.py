@@ -1,12 +1,14 @@
 """Optimizers that need more than `step()`, and groups that the user has made."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.data import DataLoader
 
-from learnlite import Checkpoint
-from tests.support import On, close, items, learner, net, plain_loop, raising, weights
+from learnlite import Checkpoint, ClosureStep
+from tests.support import SGD, On, close, items, learner, net, plain_loop, raising, weights
 
 BATCHES = DataLoader(items(23), 8)
 
@@ -95,3 +97,66 @@ def test_a_schedule_free_optimizer_resumes_bit_for_bit(tmp_path):
     (path,) = tmp_path.glob("cut/models/**/step-*.pth")
     close(learner().load(path, with_opt=False).model, schedule_free_loop(5)[0])
     assert torch.equal(fit("cut"), fit("whole"))
+
+
+class Sam(torch.optim.Optimizer):
+    """As it is usually written: around a base optimizer, and through `.data`. It leaves zeroing to the closure."""
+
+    def __init__(self, params, lr=0.1):
+        super().__init__(params, {"lr": lr})
+        self.base = SGD(self.param_groups, lr)
+        self.param_groups = self.base.param_groups
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        climbs = {p: 0.3 * p.grad for p in self.param_groups[0]["params"]}
+        for p, climb in climbs.items():
+            p.data.add_(climb)
+        torch.enable_grad()(closure)()
+        for p, climb in climbs.items():
+            p.data.sub_(climb)
+        self.base.step()
+
+
+class Zeroing(torch.optim.SGD):
+    def step(self, closure):
+        for p in self.param_groups[0]["params"]:
+            p.grad.data.zero_()
+        return super().step(closure)
+
+
+def closure_loop(opt_func, rates):
+    def closure():
+        opt.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+
+    opt = opt_func((model := net()).parameters())
+    for opt.param_groups[0]["lr"] in rates:
+        for x, y in BATCHES:  # noqa: B007
+            closure()
+            opt.step(closure)
+    return model
+
+
+@pytest.mark.parametrize("opt_func", [Sam, Zeroing])
+def test_the_closure_computes_once_weights_or_gradients_have_changed(everywhere, opt_func):
+    def job(spread):
+        spread(learn := learner(opt_func=opt_func, step=ClosureStep())).fit(2, 0.1)
+        return learn.model
+
+    close(everywhere(job)[-1], closure_loop(opt_func, [0.1, 0.1]))
+
+
+@pytest.mark.parametrize("opt_func", [torch.optim.Adam, partial(torch.optim.LBFGS, max_iter=1)])
+def test_an_unchanged_point_is_not_evaluated_twice(opt_func):
+    calls = []
+    count = On(backward_begin=lambda *_: calls.append(1))
+    learner(12, opt_func=opt_func, step=ClosureStep(), callbacks=[count]).fit(1)
+    assert len(calls) == 3
+
+
+def test_a_wrapped_optimizers_state_is_saved_and_its_rate_still_follows():
+    first, second = (learner(bs=8, opt_func=Sam, step=ClosureStep()) for _ in range(2))
+    first.fit(1, 0.1)
+    second.load(first.save("sam")).fit(1, 0.05)
+    close(second.model, closure_loop(Sam, [0.1, 0.05]))

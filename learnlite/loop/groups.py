@@ -37,6 +37,21 @@ def split_parameters(model: nn.Module, layers: Layers) -> list[list[nn.Parameter
     return [group for group in groups if group]
 
 
+def groups_by_kind(model: nn.Module, opt: Optimizer) -> set[int]:
+    """The groups that set a kind of parameter apart, such as biases and norms, from others of the same layers."""
+    layer_of = {p: index for index, module in enumerate(model.modules()) for p in module.parameters(recurse=False)}
+    layers = [[layer_of[p] for p in group["params"] if p in layer_of] for group in opt.param_groups]
+    spans = {index: (min(own), max(own)) for index, own in enumerate(layers) if own}
+    decays = any(group.get("weight_decay") for group in opt.param_groups)
+    found = set()
+    for index, (first, last) in spans.items():
+        group = opt.param_groups[index]
+        mingles = any(other != index and first <= end and start <= last for other, (start, end) in spans.items())
+        if mingles and (all(p.ndim < 2 for p in group["params"]) or (decays and not group.get("weight_decay"))):
+            found.add(index)
+    return found
+
+
 def spread_rates(lr: LearningRate, groups: int) -> list[float]:
     """One rate per layer group. `slice(a, b)` is geometric; `slice(b)` gives earlier groups a tenth."""
     if isinstance(lr, slice) and lr.start is None:

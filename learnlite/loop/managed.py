@@ -1,6 +1,6 @@
 """One torch optimizer, and what learnlite keeps beside it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import chain, repeat
 from typing import Any
 
@@ -26,18 +26,20 @@ class ManagedOptimizer:
         self.own_decay: dict[int, float] = {}  # what a fit's `wd` has replaced
         self.unscheduled: dict[int, dict[str, Any]] = {}  # what a schedule has replaced
 
-    def set_decay(self, wd: float | None) -> None:
-        """Use `wd` in every group, or with None the optimizer's own."""
+    def set_decay(self, wd: float | None, by_kind: Collection[int] = ()) -> None:
+        """Use `wd`, or with None the optimizer's own. A group that was set apart to have no decay keeps none."""
         if "weight_decay" not in self.opt.param_groups[0]:
             if wd:
                 raise ValueError(f"{type(self.opt).__name__} has no weight decay; leave wd out.")
             return
-        for index, group in enumerate(self.opt.param_groups):
-            own = self.own_decay.pop(index, group["weight_decay"])
-            if wd is None:
-                group["weight_decay"] = own
+        groups = self.opt.param_groups
+        own = [self.own_decay.pop(index, group.get("weight_decay", 0.0)) for index, group in enumerate(groups)]
+        for index, group in enumerate(groups):
+            spared = not own[index] and (any(own) or index in by_kind)
+            if wd is None or spared:
+                group["weight_decay"] = own[index]
             else:
-                self.own_decay[index] = own
+                self.own_decay[index] = own[index]
                 group["weight_decay"] = wd
 
     def begin_schedule(self) -> None:

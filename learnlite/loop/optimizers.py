@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from . import fused
 from .gradients import Gradients
-from .groups import Layers, LearningRate, parameters_of, split_parameters, spread_rates
+from .groups import Layers, LearningRate, groups_by_kind, parameters_of, split_parameters, spread_rates
 from .managed import ManagedOptimizer
 from .steps import Alternating, OptFunc, Turn
 from .strategy import Mismatch
@@ -95,11 +95,17 @@ class Optimizers:
         if outdated and not self.assigned:
             self._make(lr)
         for each, scale in zip(self, [turn.lr_scale for turn in turns] or [1.0]):
-            groups = each.opt.param_groups
+            groups, by_kind = each.opt.param_groups, self._groups_by_kind(each.opt)
+            if by_kind and isinstance(lr, slice):
+                raise ValueError(
+                    f"lr={lr} spreads rates from the first layers to the last, but group {min(by_kind)} of this "
+                    "optimizer holds a kind of parameter, such as biases, from several depths. "
+                    f"Pass one rate, or a list with a rate for each of its {len(groups)} groups."
+                )
             if lr is not None:
                 for group, rate in zip(groups, spread_rates(lr, len(groups))):
                     group["lr"] = rate * scale
-            each.set_decay(wd)
+            each.set_decay(wd, by_kind)
         self._warn_of_untrained_loss()
 
     def place(self) -> None:
@@ -174,6 +180,12 @@ class Optimizers:
 
     def _turns(self) -> Sequence[Turn]:
         return self.learn.step.turns if isinstance(self.learn.step, Alternating) else ()
+
+    def _groups_by_kind(self, opt: Optimizer) -> set[int]:
+        """The groups that `split` has made are layer groups, whatever they hold."""
+        if len(opt.param_groups) == 1 or (self.split_at and not self.assigned):
+            return set()
+        return groups_by_kind(self.learn.bare_model, opt)
 
     def _make(self, lr: LearningRate) -> None:
         """Make the optimizers for the model as it is now, keeping the state of earlier ones."""

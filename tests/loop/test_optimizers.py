@@ -160,3 +160,30 @@ def test_a_wrapped_optimizers_state_is_saved_and_its_rate_still_follows():
     first.fit(1, 0.1)
     second.load(first.save("sam")).fit(1, 0.05)
     close(second.model, closure_loop(Sam, [0.1, 0.05]))
+
+
+def with_groups(opt_func, **options):
+    learn = learner(bs=8, **options)
+    matrices, biases = ([p for p in learn.model.parameters() if p.ndim == ndim] for ndim in (2, 1))
+    learn.opt = opt_func([{"params": matrices}, {"params": biases, "weight_decay": 0.0}])
+    return learn
+
+
+@pytest.mark.parametrize("opt_func", [torch.optim.AdamW, SGD], ids=["decays by default", "does not"])
+def test_wd_spares_a_group_without_decay(opt_func):
+    learn, expected = with_groups(opt_func, wd=0.3), with_groups(partial(opt_func, lr=0.1, weight_decay=0.3))
+    learn.to_distributed(nprocs=2).fit(1, 0.1)
+    plain_loop(DataLoader(items(23), 16), expected.model, opt_func=lambda *_, lr: expected.opt)
+    close(learn.model, expected.model)
+
+
+def test_a_slice_over_groups_that_are_no_layers_is_refused():
+    with pytest.raises(ValueError, match="group 1.*biases.*a rate for each of its 2 groups"):
+        with_groups(torch.optim.AdamW).fit(1, slice(1e-4, 1e-2))
+
+
+def test_assigned_layer_groups_take_a_slice_and_wd():
+    learn = learner()
+    learn.opt = SGD([{"params": learn.model[i].parameters()} for i in (0, 2)])
+    learn.fit(1, slice(1e-4, 1e-2), wd=0.1)
+    assert [(group["lr"], group["weight_decay"]) for group in learn.opt.param_groups] == [(1e-4, 0.1), (1e-2, 0.1)]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Adam, AdamW
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils.data import DataLoader
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 RunningNorm = nn.modules.batchnorm._NormBase
@@ -170,3 +171,9 @@ def watching_reentrant_functions(note: Callable[[], None]) -> Iterator[None]:
             if code and "backward" in code.co_names:
                 stack.enter_context(mock.patch.object(kind, "forward", noting(kind.forward)))
         yield
+
+
+def reads_as_torch_does(loader: object) -> bool:
+    """Whether this is a `DataLoader` that has replaced no part of how it iterates."""
+    parts = "__iter__", "_get_iterator", "_index_sampler"
+    return all(inspect.getattr_static(loader, name, None) is getattr(DataLoader, name) for name in parts)

@@ -8,7 +8,7 @@ import numpy as np
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, WeightedRandomSampler
 
 from ..base.randomness import derive_seed, get_random_state, private_random_state, set_random_state
-from ..base.torch_private import stop_loader_workers
+from ..base.torch_private import reads_as_torch_does, stop_loader_workers
 from ..base.world import World
 from . import plan as plans
 from .batches import count_items, cpu_copy, digest
@@ -278,7 +278,7 @@ def make_shard(loader: Loader, world: World, seed: int, train: bool, keep_all: b
     """Shard `loader` over `world`. `keep_all` overrides `drop_last`. All ranks call this together."""
     source: Any = loader.source if isinstance(loader, Shard) else loader
     check_loader(source, "The loader")
-    plain = type(source).__iter__ is DataLoader.__iter__ and not isinstance(source.dataset, IterableDataset)
+    plain = reads_as_torch_does(source) and not isinstance(source.dataset, IterableDataset)
     kind = PlannedShard if plain and not is_own_share(source) else StreamShard
     return kind(source, world, seed, train, keep_all)
 

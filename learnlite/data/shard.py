@@ -50,9 +50,16 @@ class Shard:
         """Get ready for a pass. All ranks call this together."""
         self.epoch, self.position = epoch, position
         self.generators_at_start = [generator.get_state() for generator in plans.generators(self.source)]
-        for part in *plans.sampler_chain(self.source), getattr(self.source, "dataset", None):
-            if set_epoch := getattr(part, "set_epoch", None):
-                set_epoch(epoch)
+        for sampler in plans.sampler_chain(self.source):
+            _set_epoch(sampler, epoch)
+        dataset = getattr(self.source, "dataset", None)
+        if self.train or not isinstance(dataset, IterableDataset):  # a stream's rows could not be put back in order
+            _set_epoch(dataset, epoch)
+
+    def rewind(self) -> None:
+        """Put a stream that a fit has read back to its first epoch."""
+        if isinstance(dataset := getattr(self.source, "dataset", None), IterableDataset):
+            _set_epoch(dataset, 0)
 
     def steps(self) -> Iterator[tuple[Any, int]]:
         """The pass, as batches and their item counts. A rank that has run out gets a stand-in with count 0."""
@@ -281,6 +288,11 @@ def make_shard(loader: Loader, world: World, seed: int, train: bool, keep_all: b
     plain = reads_as_torch_does(source) and not isinstance(source.dataset, IterableDataset)
     kind = PlannedShard if plain and not is_own_share(source) else StreamShard
     return kind(source, world, seed, train, keep_all)
+
+
+def _set_epoch(owner: object, epoch: int) -> None:
+    if set_epoch := getattr(owner, "set_epoch", None):
+        set_epoch(epoch)
 
 
 def _describe(loader: DataLoader[Any]) -> dict[str, Any]:

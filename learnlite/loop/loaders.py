@@ -43,6 +43,9 @@ class Loaders:
         """Shard any loader until the run ends. All ranks call this together."""
         shard = make_shard(loader, self.learn.world, self.learn.seed, train, keep_all)
         shard.keep_rows = may_carry_state(self.learn.bare_model)
+        after_a_fit = self.learn.epochs_seen and not self.learn.optimizers.in_fit
+        if after_a_fit and getattr(loader, "dataset", None) is self.learn.data.train_ds:
+            shard.rewind()
         self.exits.callback(shard.close)
         return shard
 

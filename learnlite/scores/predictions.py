@@ -26,7 +26,9 @@ class Predictions:
         if not parts:
             return None, None
         batches, rows, keys = zip(*parts)
-        return join_rows(batches, _dataset_order(keys, rows, once_each), sum(rows))
+        order = _dataset_order(keys, rows, once_each)
+        outputs, targets = zip(*batches)
+        return join_rows(outputs, order, rows), join_rows(targets, order, rows)
 
 
 def required_output(output: Any) -> Any:

@@ -36,6 +36,8 @@ class Recorder(LearnerCallback):
         super().__init__(learn)
         self.silent = learn.silent
         self.score_names = score_names(map(metric_name, learn.metrics))
+        declared = (getattr(getattr(each, "fn", each), "higher_is_better", None) for each in learn.metrics)
+        self.higher_is_better = {k: v for k, v in zip(self.score_names[1:], declared) if isinstance(v, bool)}
         self.record = Record()
         self.ranks = 1
         self.status = "running"
@@ -71,7 +73,12 @@ class Recorder(LearnerCallback):
     def history(self) -> History:
         """The same as a `History`, with named columns."""
         merged = self.record.merged
-        run = {"names": self.score_names, "world_size": self.ranks, "status": self.status}
+        run = {
+            "names": self.score_names,
+            "world_size": self.ranks,
+            "status": self.status,
+            "higher_is_better": self.higher_is_better,
+        }
         losses, weights = np.array(merged["train/loss"].values), np.array(merged["train/loss"].weights)
         rates = np.array(merged["lr"].values)
         return History(run, losses, self._scores(), rates, named_timings(self.timings()), weights)

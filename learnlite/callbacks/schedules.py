@@ -8,7 +8,7 @@ from typing import Any, Literal
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..loop.callback import Callback
-from .trackers import Monitor
+from .trackers import Mode, Monitor
 
 
 class _Scheduling(Callback):
@@ -34,17 +34,21 @@ class Schedule(_Scheduling):
 
     `scheduler(opt)` makes it for each optimizer: `Schedule(partial(StepLR, step_size=1, gamma=0.7))`.
     If that has a `total_steps` parameter, it gets the fit's number of epochs or updates.
-    `ReduceLROnPlateau` follows the score named `monitor`.
+    `ReduceLROnPlateau` follows the score named `monitor`, in the direction of `mode`.
     """
 
     def __init__(
-        self, scheduler: Callable[..., Any], per: Literal["epoch", "step"] = "epoch", monitor: str = "valid_loss"
+        self,
+        scheduler: Callable[..., Any],
+        per: Literal["epoch", "step"] = "epoch",
+        monitor: str = "valid_loss",
+        mode: Mode = "auto",
     ) -> None:
         if not callable(scheduler):
             raise TypeError("Schedule takes a function of the optimizer, such as partial(StepLR, step_size=1).")
         if per not in ("epoch", "step"):
             raise ValueError(f"per must be 'epoch' or 'step', not {per!r}.")
-        self.scheduler, self.per, self.monitor = scheduler, per, Monitor(monitor)
+        self.scheduler, self.per, self.monitor = scheduler, per, Monitor(monitor, mode)
 
     def on_train_begin(self, **_: object) -> None:
         super().on_train_begin()
@@ -58,6 +62,17 @@ class Schedule(_Scheduling):
             if self.per == "step":
                 raise ValueError("ReduceLROnPlateau follows an epoch's score; use per='epoch'.")
             self.monitor.check(self.learn)
+            for scheduler in self.schedulers:
+                self._direct(scheduler)
+
+    def _direct(self, scheduler: ReduceLROnPlateau) -> None:
+        """Its own mode stands if the user chose it; "min" is also what torch gives to whoever did not."""
+        chosen = scheduler.mode == "max" or "mode" in getattr(self.scheduler, "keywords", ())
+        if chosen and self.monitor.mode == "auto":
+            return
+        higher = self.monitor.wants_higher(self.learn)
+        scheduler.mode = "max" if higher else "min"
+        scheduler.best = scheduler.mode_worse = -math.inf if higher else math.inf
 
     def on_step_end(self, turn: int, skip_step: bool, **_: object) -> None:
         if self.per == "step" and not skip_step:

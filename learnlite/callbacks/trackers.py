@@ -4,7 +4,7 @@ import math
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..base.output import say
-from ..history.names import higher_is_better
+from ..history.names import direction
 from ..loop.callback import Callback, Changes
 from ..loop.events import suggest
 
@@ -20,8 +20,8 @@ class Monitor:
     def __init__(self, name: str, mode: Mode = "auto", min_delta: float = 0.0) -> None:
         if mode not in ("auto", "min", "max"):
             raise ValueError(f"mode must be 'auto', 'min' or 'max', not {mode!r}.")
-        self.name, self.min_delta = name, min_delta
-        self.sign = 1 if mode == "max" or (mode == "auto" and higher_is_better(name)) else -1
+        self.name, self.mode, self.min_delta = name, mode, min_delta
+        self.sign = -1  # settled when a fit starts
         self.best: float | None = None
 
     def check(self, learn: "Learner") -> None:
@@ -31,6 +31,18 @@ class Monitor:
             raise ValueError(f"There is no score {self.name!r} to monitor. {suggest(self.name, known)}")
         if self.name != "train_loss" and learn.data.valid_dl is None:
             raise ValueError(f"Monitoring {self.name} needs a validation set. Add one, or use monitor='train_loss'.")
+
+    def wants_higher(self, learn: "Learner") -> bool:
+        """Whether higher is better. A guess could keep the worst epoch, so an unknown direction is refused."""
+        if self.mode != "auto":
+            return self.mode == "max"
+        higher = direction({"higher_is_better": learn.recorder.higher_is_better}, self.name)
+        if higher is None:
+            raise ValueError(
+                f"It is not known whether a higher {self.name} is better. "
+                'Pass mode="min" or mode="max" to the callback that monitors it.'
+            )
+        return higher
 
     def read(self, learn: "Learner") -> float | None:
         """The value for the epoch that has just ended, or None if its validation was skipped."""
@@ -61,6 +73,7 @@ class Tracker(Callback):
 
     def on_train_begin(self, **_: object) -> None:
         self.monitor.check(self.learn)
+        self.monitor.sign = 1 if self.monitor.wants_higher(self.learn) else -1
         self.monitor.best, self.waited = None, 0
 
     def state_dict(self) -> dict[str, Any]:

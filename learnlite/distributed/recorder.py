@@ -51,6 +51,7 @@ class DistributedRecorder(LearnerCallback):
             "status": "running",
             "world_size": world.size,
             "names": recorder.score_names,
+            "higher_is_better": recorder.higher_is_better,
             "epochs": n_epochs,
             "seed": learn.seed,
             "model": type(learn.bare_model).__name__,

@@ -13,7 +13,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from .curves import envelope, non_finite, smoothed
 from .history import History
-from .names import higher_is_better
+from .names import direction
 from .read import read_history
 
 Run = str | Path | History
@@ -103,14 +103,18 @@ def draw_losses(ax: Axes, history: History, label: str = "", color: str | None =
 
 
 def draw_metric(ax: Axes, history: History, name: str, label: str = "", color: str = "C0") -> None:
-    """One metric by epoch, with a star on the best."""
+    """One metric by epoch, with a star on the best if it is known which way is better."""
     _label(ax, name, "epoch")
     values = _finite(history.metrics[:, history.names.index(name)]) if name in history.names else np.empty(0)
-    if np.isfinite(values).any():
-        best = int(np.nanargmax(values) if higher_is_better(name) else np.nanargmin(values))
-        ax.plot(values, marker=_marker(values), color=color)
+    if not np.isfinite(values).any():
+        return
+    higher = direction(history.run, name)
+    ax.plot(values, marker=_marker(values), color=color, label=label if higher is None else "")
+    if higher is not None:
+        best = int(np.nanargmax(values) if higher else np.nanargmin(values))
         note = f"{label}{': ' if label else ''}best {values[best]:.4g} at epoch {best}"
         ax.plot(best, values[best], "*", markersize=13, color=color, markeredgecolor="black", label=note)
+    if label or higher is not None:
         _legend(ax)
 
 

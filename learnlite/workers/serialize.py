@@ -1,5 +1,6 @@
 """Pickle to a file that every rank maps, so that they share one copy of large tensors and arrays."""
 
+import importlib
 import io
 import marshal
 import mmap
@@ -68,6 +69,8 @@ class Serializer(cloudpickle.Pickler):
             return _array, (block, obj.shape, obj.dtype, order)
         if kind is types.CodeType:  # cloudpickle would drop the file name, and with it a traceback's source lines
             return marshal.loads, (marshal.dumps(obj),)
+        if isinstance(obj, types.ModuleType) and kind is not types.ModuleType and sys.modules.get(obj.__name__) is obj:
+            return importlib.import_module, (obj.__name__,)  # cloudpickle knows no subclass, such as cudnn's
         if kind is _Block:
             return _read_block, (obj.start, obj.size, obj.on_gpu)
         if isinstance(obj, torch.optim.Optimizer) or _is_parametrized(obj):

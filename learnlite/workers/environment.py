@@ -2,6 +2,7 @@
 
 import importlib
 import linecache
+import logging
 import os
 import sys
 from collections.abc import Callable
@@ -14,6 +15,7 @@ import torch
 
 from ..base.randomness import get_random_state, set_random_state
 from ..distributed.launch import threads
+from .logs import LoggerSettings, logger_settings
 
 BACKEND_SWITCHES = (
     "cudnn.benchmark",
@@ -86,6 +88,8 @@ class Environment:
     settings: dict[str, Any] = field(default_factory=_torch_settings)
     random_state: dict[str, Any] = field(default_factory=get_random_state)
     cells: dict[str, Any] = field(default_factory=_cell_sources)
+    loggers: dict[str, LoggerSettings] = field(default_factory=logger_settings)
+    logs_disabled_to: int = field(default_factory=lambda: logging.root.manager.disable)
 
     def adopt(self, ranks: int) -> None:
         """Make them this process's, as one of `ranks` on this host."""

@@ -18,6 +18,7 @@ from ..distributed.comm.same_host import anonymous_file
 from ..distributed.comm.transport import RankFailure
 from . import template
 from .failure import Failure
+from .logs import handle_log
 from .rank import Contact, Task
 from .template import start_rank
 
@@ -139,6 +140,8 @@ class Pool:
             say(content[1], end="", stream=content[0])
         elif kind == "warn":
             warnings.warn_explicit(*content, registry=self.warned)  # type: ignore[call-overload]
+        elif kind == "log":
+            handle_log(*content)
         elif kind == "show":
             show(*content)
         elif kind == "state":

@@ -28,6 +28,7 @@ from ..distributed.launch.launchers import Launch, loopback_interface
 from ..distributed.launch.rendezvous import meet
 from .environment import Environment
 from .failure import Failure
+from .logs import relay_logs
 from .serialize import Deserializer
 from .template import FORKS
 from .write_back import write_state
@@ -128,6 +129,7 @@ def serve(contact: Contact) -> NoReturn:
         try:
             signal.signal(signal.SIGINT, signal.default_int_handler)
             work, mutable, kept = _prepare(task, contact)
+            relay_logs(task.environment.loggers, task.environment.logs_disabled_to, parent.send)
             result = work()
             signal.signal(signal.SIGINT, signal.SIG_IGN)
         except BaseException as error:

@@ -1,11 +1,12 @@
 """What ranks take over from their caller."""
 
+import logging
 import sys
 
 import pytest
 import torch
 
-from learnlite import launch
+from learnlite import launch, rank_distrib
 from tests.support import run, script
 
 PRECISION = """
@@ -36,3 +37,28 @@ def test_ranks_take_over_the_precision_however_it_was_set():
 def test_a_function_may_name_cudnn(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     assert launch(lambda: torch.backends.cudnn.benchmark, 2) == [True, True]
+
+
+def test_records_reach_the_callers_handlers_at_the_callers_levels(caplog):
+    def job():
+        logging.getLogger("job").debug("hidden")
+        logging.getLogger("job").info("step %d of rank %s", 1, rank_distrib(), extra={"callback": lambda: None})
+
+    with caplog.at_level(logging.INFO):
+        launch(job, 2)
+    assert sorted((each.rank, each.getMessage()) for each in caplog.records) == [
+        (rank, f"step 1 of rank {rank}") for rank in range(2)
+    ]
+
+
+def test_a_logger_that_does_not_propagate_gets_its_record_once_with_the_traceback(caplog, monkeypatch):
+    def job():
+        try:
+            raise KeyError("lost")
+        except KeyError:
+            logging.getLogger("library.part").exception("failed")
+
+    monkeypatch.setattr(logging.getLogger("library"), "propagate", False)
+    monkeypatch.setattr(logging.getLogger("library"), "handlers", [caplog.handler])
+    launch(job, 1)
+    assert len(caplog.records) == 1 and "KeyError: 'lost'" in caplog.text

@@ -51,8 +51,7 @@ class DistributedStrategy(Strategy):
         self.shares_buffers = all(options.get(name) is not False for name in BUFFER_OPTIONS)
         self.options: dict[str, Any] = {"gradient_as_bucket_view": True, "process_group": world.device_group}
         self.options.update({k: v for k, v in options.items() if k not in BUFFER_OPTIONS + NEEDLESS_OPTIONS})
-        # A rank that skips a head would exchange buckets and BatchNorm's gradients in another order.
-        self.may_overlap = not self.norms and not options.get("static_graph")
+        self.may_overlap = not options.get("static_graph")
         self.wrappers: dict[tuple[bool, ...], DistributedDataParallel] = {}
         self.wrapper: DistributedDataParallel | None = None
         self.trainable: tuple[bool, ...] = ()
@@ -112,12 +111,18 @@ class DistributedStrategy(Strategy):
             self.source = self._first_rank(role != "absent", "the buffers")
         # The exchange can overlap backward only if an empty `grad` tells which parameters it did not reach.
         overlap = self.may_overlap and exchange and not anyone_idle and all(p.grad is None for p in self.synced)
+        if (
+            self.norms or self.world.sums_gradients
+        ):  # a rank that skips a head would send buckets and sums in another order
+            overlap = False
         if overlap:
             self._arm()
         if loss.requires_grad:  # this rank's batch may reach only frozen layers
             self._add_gradients(loss, role)
         if not exchange:
             return
+        if self.norms:  # a rank that still waits for a layer's gradient must get an error, not a bucket
+            self.world.barrier("the end of backward")
         unused = [p for p in self.synced if p.grad is None]
         if not overlap:
             self._arm()

@@ -72,6 +72,8 @@ class _OverRanks(TorchFunctionMode):
 
     def __init__(self, world: World, name: str) -> None:
         self.world, self.name = world, name
+        # The waits have a name, so a layer that only some ranks run is an error and not a hang.
+        self.what = f"sync_bn in {name[-64:]}"
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (self.batch_norm if func is F.batch_norm else func)(*args, **kwargs or {})
@@ -89,9 +91,8 @@ class _OverRanks(TorchFunctionMode):
     ) -> Tensor:
         count, total = x.numel() // x.shape[1], 0.0
         if training:
-            # This wait has a name, so a layer that only some ranks run is an error and not a hang.
             own = 0.0 if self.world.standing_in else float(count)
-            total = float(self.world.sum_numbers([own], f"sync_bn in {self.name[-80:]}")[0])
+            total = float(self.world.sum_numbers([own], self.what)[0])
         if total == 1:
             raise ValueError(f"{self.name} got one value per channel from all ranks together. Use drop_last=True.")
         if not total:
@@ -119,7 +120,10 @@ class _OverRanks(TorchFunctionMode):
             variance = mean = x.sum(axes)
         own = torch.stack([torch.full_like(mean, count), mean, variance])
         rank, size = self.world.rank, self.world.size
-        counts, means, variances = self.world.sum(F.pad(own[None], (0, 0, 0, 0, rank, size - rank - 1))).unbind(1)
+        ranks = self.world.sum(F.pad(own[None], (0, 0, 0, 0, rank, size - rank - 1)))  # a row from each
+        if ranks.requires_grad:
+            ranks.register_hook(lambda _: self.world.barrier(f"the gradient of {self.what}"))
+        counts, means, variances = ranks.unbind(1)
         shares = counts.detach() / counts.detach().sum(0)
         mean = (shares * means).sum(0)
         return mean, (shares * (variances + (means - mean) ** 2)).sum(0)

@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
-from learnlite import launch
-from tests.support import On, close, items, learner, net, plain_loop
+from learnlite import Sum, launch
+from tests.support import On, close, items, learner, net, plain_loop, weights
 
 
 class NormAct(nn.BatchNorm1d):
@@ -122,3 +122,39 @@ def test_a_layer_that_one_rank_skips_is_named():
     learn = learner(model=net(nn.BatchNorm1d(5)), compute_loss=compute_loss).to_distributed(nprocs=2, sync_bn=True)
     with pytest.raises(RuntimeError, match=r"out of step.*sync_bn in model\.1"):
         learn.fit(1)
+
+
+def test_a_layer_that_one_ranks_loss_leaves_out_is_named(everywhere):
+    def compute_loss(model, batch):
+        output, plain = model(batch[0]), model[0](batch[0])
+        return (plain if torch.distributed.get_rank() else output).mean()
+
+    def job(spread):
+        spread(learner(model=net(nn.BatchNorm1d(5)), compute_loss=compute_loss), sync_bn=True, timeout=20).fit(1)
+
+    with pytest.raises(RuntimeError, match=r"out of step.*gradient of sync_bn in model\.1"):
+        everywhere(job)
+
+
+class Centred(nn.Module):
+    def forward(self, x):
+        return x - self.learn.world.sum(x.sum(0)) / 8
+
+
+@pytest.mark.parametrize("middle", [lambda: nn.BatchNorm1d(5), Centred], ids=["sync_bn", "world.sum"])
+def test_a_head_that_one_rank_skips_does_not_disorder_the_exchanges(everywhere, middle):
+    x, y = items(16).tensors
+    y[4:8] = y[12:] = 0  # rank 1's items
+
+    def compute_loss(model, batch):
+        hidden, chosen = model["body"](batch[0]), batch[1] > 0
+        extra = model["head"](hidden[chosen]).square().sum() if chosen.any() else 0
+        return Sum(hidden.square().sum() + extra)
+
+    def job(spread, bs=4):
+        model = nn.ModuleDict({"body": net(layer := middle()), "head": nn.Linear(3, 2).double()})
+        layer.learn = learn = learner(TensorDataset(x, y), None, bs, model, compute_loss=compute_loss)
+        spread(learn, sync_bn=True, bucket_cap_mb=1e-5, timeout=20).fit(2, 0.01)
+        return weights(model)
+
+    close(everywhere(job)[0], job(lambda learn, **_: learn, 8))

@@ -26,6 +26,7 @@ DEFAULT_TIMEOUT = 1800.0
 class GroupWorld(World):
     """Host data goes over a transport of this world's own, and GPU data over the default group."""
 
+    sums_gradients = False  # a `sum` has been part of a graph, so backward talks to the other ranks
     made = 0  # so far in this process, and so the same on all ranks
 
     def __init__(self, device: torch.device, timeout: float) -> None:
@@ -154,6 +155,7 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, value: Tensor, world: GroupWorld, standing_in: bool) -> Tensor:
         ctx.world, ctx.standing_in = world, standing_in
+        world.sums_gradients |= ctx.needs_input_grad[0]
         own = value.to(
             torch.int64 if value.dtype == torch.bool else value.dtype, memory_format=torch.contiguous_format, copy=True
         )

@@ -106,7 +106,7 @@ class Run:
         state = self.state
         self._begin_epoch()
         self.position.stage = "train"
-        with self.optimizers.training_pass():
+        with _PLAINLY if state.halted else self.optimizers.training_pass():
             self.run_pass(self.loaders.train, partial(self._train_on_batch, step), self.loaders.resume_at)
         self.loaders.resume_at = 0
         for optimizer in self.optimizers:

@@ -21,6 +21,7 @@ from .callbacks.recorder import Recorder
 from .callbacks.schedules import OneCycle
 from .checkpoint import files
 from .checkpoint.callback import Checkpoint
+from .checkpoint.identity.job import Described
 from .data.bunch import DataBunch, Loader, check_loader
 from .data.shard import Shard
 from .distributed.comm.world import DEFAULT_TIMEOUT
@@ -100,6 +101,7 @@ class Learner:
         self.passes_done = 0  # so that each `get_preds` draws new random numbers
         self.fits_done = 0
         self.checkpoint_run: str | None = None
+        self.described: Described | None = None
 
     @property
     def at_work(self) -> bool:
@@ -167,11 +169,12 @@ class Learner:
         lr: LearningRate = None,
         wd: float | None = None,
         callbacks: Callbacks = None,
-        resume: bool = False,
+        resume: bool | str = False,
     ) -> None:
         """Train for `epochs`. `lr` is a rate, a `slice` or a list over layer groups; `None` keeps the optimizer's.
 
-        `resume=True` goes on from this fit's latest `Checkpoint`, or starts fresh if there is none.
+        `resume=True` goes on from this same job's latest `Checkpoint`, or starts fresh if there is none.
+        The name of a run, such as "run-002", goes on from that one even if the job has changed.
         """
         if not hasattr(epochs, "__index__") or epochs < 0:
             raise ValueError(f"epochs must be a whole number, 0 or more; got {epochs!r}.")
@@ -195,7 +198,7 @@ class Learner:
         final_div: float | None = None,
         wd: float | None = None,
         callbacks: Callbacks = None,
-        resume: bool = False,
+        resume: bool | str = False,
     ) -> None:
         """Fit with a rate that rises from `max_lr / div_factor` to `max_lr`, then falls to `max_lr / final_div`.
 

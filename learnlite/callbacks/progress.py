@@ -14,7 +14,7 @@ class Progress(Callback):
     """The progress bar and the epoch table. Every fit has one, and `silent=True` turns it off."""
 
     _order = -5
-    _raises_flags = False
+    _raises_flags = changes_training = False
 
     def __init__(self, table: bool = True) -> None:
         self.table = table
@@ -53,7 +53,7 @@ class ShowGraph(Callback):
     """In a notebook, draws the loss curve as it trains, every few `seconds` and at the end."""
 
     _order = -6
-    _raises_flags = _in_lr_find = False
+    _raises_flags = _in_lr_find = changes_training = False
 
     def __init__(self, seconds: float = 2.0) -> None:
         self.seconds = seconds

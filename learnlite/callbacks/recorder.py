@@ -30,7 +30,7 @@ class Recorder(LearnerCallback):
     """
 
     _order = -10
-    _raises_flags = False
+    _raises_flags = changes_training = False
 
     def __init__(self, learn: "Learner") -> None:
         super().__init__(learn)

@@ -50,11 +50,16 @@ class Schedule(_Scheduling):
             raise ValueError(f"per must be 'epoch' or 'step', not {per!r}.")
         self.scheduler, self.per, self.monitor = scheduler, per, Monitor(monitor, mode)
 
+    @property
+    def takes_total_steps(self) -> bool:
+        """Whether the scheduler is told the fit's length."""
+        total = inspect.signature(self.scheduler).parameters.get("total_steps")
+        return total is not None and total.default in (total.empty, None)
+
     def on_train_begin(self, **_: object) -> None:
         super().on_train_begin()
         options = {}
-        total = inspect.signature(self.scheduler).parameters.get("total_steps")
-        if total and total.default in (total.empty, None):
+        if self.takes_total_steps:
             per_epoch = self._updates_per_epoch() if self.per == "step" else 1
             options["total_steps"] = self.learn.state.n_epochs * per_epoch
         self.schedulers = [self.scheduler(opt, **options) for opt in self.learn.opts]

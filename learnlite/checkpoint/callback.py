@@ -1,9 +1,12 @@
-"""When checkpoints are written, where they go, and which one a fit resumes from."""
+"""When checkpoints are written, and how a fit goes on from one."""
 
+import json
+import os
 import signal
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +15,14 @@ from ..base.signals import handling
 from ..loop.callback import Callback
 from ..loop.groups import LearningRate
 from ..loop.strategy import Mismatch
-from . import settings
+from .choice import Choice, Chooser
 from .content import capture, require_loadable_callbacks, states_for
-from .files import DamagedFile, prepare_folder, read_everywhere, read_file, write_file
+from .files import read_everywhere, remove_partial_files, write_file
+from .identity import format_1
+from .identity.functions import changes_training
+from .identity.job import Described, continued, describe, describe_settings
+from .journal import Journal
+from .runs import SavedFit
 
 
 class Checkpoint(Callback):
@@ -24,19 +32,19 @@ class Checkpoint(Callback):
     """
 
     _order = 100  # last, so that it saves what the other callbacks have done
-    _raises_flags = _in_lr_find = False
+    _raises_flags = _in_lr_find = changes_training = False
 
     def __init__(self, every_steps: int | None = None, keep: int = 3) -> None:
         if (every_steps is not None and every_steps < 1) or keep < 1:
             raise ValueError(f"every_steps and keep must be 1 or more; got {every_steps} and {keep}.")
         self.every_steps, self.keep = every_steps, keep
-        self.resume = False
+        self.resume: bool | str = False
         self.lr: LearningRate = None
         self.wd: float | None = None
         self.updates = 0
         self.terminated = False
 
-    def prepare(self, resume: bool, lr: LearningRate, wd: float | None) -> None:
+    def prepare(self, resume: bool | str, lr: LearningRate, wd: float | None) -> None:
         """Take the arguments of the coming fit."""
         self.resume, self.lr, self.wd = resume, lr, wd
 
@@ -47,14 +55,14 @@ class Checkpoint(Callback):
             return
         world = self.learn.world
         world.require_same({"Checkpoint(every_steps)": self.every_steps}, "Give every rank the same Checkpoint.")
-        self.settings = settings.describe(self.learn.current_run, self.lr, self.wd)
         self.updates, self.terminated = 0, False
-        source = self._resume_if_asked()
-        try:
-            with handling(signal.SIGTERM, lambda: setattr(self, "terminated", True)):
+        with ExitStack() as exits:
+            source = self._begin(exits)
+            exits.enter_context(handling(signal.SIGTERM, lambda: setattr(self, "terminated", True)))
+            try:
                 yield
-        except Mismatch as error:
-            raise ValueError(f"{source} {error}.") from None
+            except Mismatch as error:
+                raise ValueError(f"{source} {error}.") from None
 
     def on_train_begin(self, **_: object) -> None:
         require_loadable_callbacks(self.learn.current_run)
@@ -82,6 +90,8 @@ class Checkpoint(Callback):
             return
         if not self.learn.current_run.position.already_finished:
             self._save()
+        elif self.learn.world.rank == 0 and not (home := SavedFit(self.folder)).finished:  # killed just before this
+            home.write_label(self._job, finished=True)
         if self.learn.world.any(self.terminated):
             raise SystemExit(128 + signal.SIGTERM)
 
@@ -91,22 +101,61 @@ class Checkpoint(Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.updates = state["updates"]
 
-    def _resume_if_asked(self) -> Path | None:
-        """Choose this fit's folder, hand the run its checkpoint if there is one, and return that file."""
+    def _begin(self, exits: ExitStack) -> Path | None:
+        """Take a folder until `exits` unwinds, hand the run its checkpoint if there is one, and return that file."""
         learn, run, world = self.learn, self.learn.current_run, self.learn.world
-        place: list[Any] = []
+        found: Any = None
         content = None
         if world.rank == 0:
-            *place, content = self._find()
-        learn.checkpoint_run, self.folder, source = world.broadcast(place, what="rank 0 to read the checkpoint")
+            try:
+                choice = self._choose(exits)
+                source, content = choice.source.read(choice.extends) if choice.source else (None, None)
+                found = choice.home.folder, source, choice.extends, learn.described
+            except ValueError as refusal:
+                found = refusal
+        found = world.broadcast(found, what="rank 0 to read the checkpoint")
+        if isinstance(found, ValueError):  # on every rank, so that a script can catch it
+            raise found
+        self.folder, source, extends, learn.described = found
+        learn.checkpoint_run, self._journal = self.folder.parent.name, Journal(self.folder)
         if source is None:
             return None
         content = read_everywhere(world, source, content)
-        settings.require_same(content["fit"]["settings"], self.settings, source)
+        fit = content["fit"]
+        self._journal.give_back(run, fit, source.parent)
+        if extends and fit["parts"]["position"]["after"] == "fit":
+            fit["parts"]["position"]["after"] = "epoch"
+        if source.parent != self.folder:  # a run of its own, with its own history and best model
+            fit["parts"]["record"].update(run_id=run.record.run_id, started=run.record.started)
         run.resume(states_for(run, content))
         if world.rank == 0:
-            self._announce(source, len(content["fit"]["ranks"]))
+            self._announce(source, len(fit["ranks"]))
         return source
+
+    def _choose(self, exits: ExitStack) -> Choice:
+        """On rank 0: describe the job, and find its place among the saved runs."""
+        learn, run, number = self.learn, self.learn.current_run, self.learn.fits_done + 1
+        models = (learn.path / Path(learn.model_dir).expanduser()).absolute()
+        remove_partial_files(models)
+        job = describe(run, self.lr, self.wd)
+        old_differences = partial(format_1.other_settings, run=run, lr=self.lr, wd=self.wd)
+        chooser = Chooser(models / "checkpoints", number, job, learn.checkpoint_run, old_differences)
+        choice = chooser.choose(self.resume, exits)
+        learn.described = described = Described(number, json.dumps(job.settings))
+        self._job = job
+        exits.callback(self._describe_end, described)
+        if choice.source and choice.source.label and choice.source.label.job:
+            self._job = continued(job, choice.source.label.job)
+        if choice.source and not (choice.source is choice.home and choice.home.finished):
+            choice.home.write_label(self._job, finished=False)
+        if choice.note:
+            say(choice.note)
+        return choice
+
+    def _describe_end(self, described: Described) -> None:
+        del self._job  # it is large, and would travel back from a worker
+        with suppress(Exception):  # after a device error, no tensor can be read
+            described.ended = json.dumps(describe_settings(self.learn.current_run, self.lr, self.wd)[0])
 
     def _announce(self, source: Path, ranks_then: int) -> None:
         run = self.learn.current_run
@@ -123,35 +172,24 @@ class Checkpoint(Callback):
             say(f"Resuming from {source}: epoch {run.state.epoch}, after {run.state.iteration} batches.")
 
     def _save(self) -> None:
-        content = capture(self.learn.current_run, self.settings)
-        if self.learn.world.rank != 0:
+        run = self.learn.current_run
+        content = capture(run)
+        fit = content["fit"]
+        self._journal.take_over(run, fit)
+        if run.world.rank != 0:
             return
-        path = self.folder / f"step-{content['fit']['parts']['position']['iteration']:09}.pth"
+        home, finished = SavedFit(self.folder), run.position.stage == "fit"
+        path = self.folder / f"step-{fit['parts']['position']['iteration']:09}.pth"
+        fit["job"] = json.dumps(asdict(self._job))
+        # A longer fit cannot go on from what `on_train_end` hooks have left, so the last epoch's file stays too.
+        fit["closed"] = finished and any(changes_training(each) for each, _ in run.events.hooks["on_train_end"])
+        kept = self.keep - 1
+        if fit["closed"] and not self._job.paced:
+            kept = max(kept, 1)
+            if path.exists() and not (before := path.with_stem(f"{path.stem}-epoch")).exists():
+                os.replace(path, before)
         write_file(path, content)
-        older = [each for each in self._files(self.folder) if each < path]
-        for stale in older[self.keep - 1 :]:
+        if finished:
+            home.write_label(self._job, finished=True)
+        for stale in [each for each in home.files() if each < path][kept:]:
             stale.unlink()
-
-    def _find(self) -> tuple[str, Path, Path | None, dict[str, Any] | None]:
-        """This fit's run and folder, and the checkpoint to resume from, if any."""
-        learn = self.learn
-        root = (learn.path / Path(learn.model_dir).expanduser() / "checkpoints").absolute()
-        fit = f"fit-{learn.fits_done + 1}"
-        newest = max((int(p.name[4:]) for p in root.glob("run-*") if p.name[4:].isdigit()), default=0)
-        run = learn.checkpoint_run or (f"run-{newest:03}" if self.resume and newest else None)
-        if run is None or (not self.resume and self._files(root / run / fit)):
-            run = f"run-{newest + 1:03}"
-        prepare_folder(root / run / fit)
-        files = self._files(root / run / fit) if self.resume else []
-        for path in files:
-            try:
-                return run, root / run / fit, path, read_file(path)
-            except DamagedFile:
-                if path == files[-1]:
-                    raise
-                warnings.warn(f"{path} is damaged; resuming from the checkpoint before it.", stacklevel=2)
-        return run, root / run / fit, None, None
-
-    @staticmethod
-    def _files(folder: Path) -> list[Path]:
-        return sorted(folder.glob("step-*.pth"), reverse=True)

@@ -12,7 +12,7 @@ TOP_LEVEL = ("weights", "optimizers")
 """These parts stand where `save` puts them."""
 
 
-def capture(run: Run, settings: dict[str, Any]) -> dict[str, Any]:
+def capture(run: Run) -> dict[str, Any]:
     """The content of a checkpoint. All ranks call this together."""
     parts = parts_of(run)
     shared = {part.name: part.owner.state_dict() for part in parts if not part.per_rank}
@@ -21,7 +21,7 @@ def capture(run: Run, settings: dict[str, Any]) -> dict[str, Any]:
     for name in TOP_LEVEL:
         content.update(shared.pop(name))
     ranks = run.world.gather(own, "Checkpoint, which every rank needs")
-    return {**content, "fit": {"settings": settings, "parts": shared, "ranks": ranks}}
+    return {**content, "fit": {"parts": shared, "ranks": ranks}}
 
 
 def states_for(run: Run, content: dict[str, Any]) -> States:

@@ -5,8 +5,8 @@ import pickle
 import tempfile
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
@@ -48,7 +48,7 @@ def prepare_folder(folder: Path) -> None:
 
 def remove_partial_files(folder: Path) -> None:
     """Those of live processes stay."""
-    for path in abandoned(folder, r"\..+\.(?:pth?|json)\.((?:[0-9a-f]{8}-)?\d+)\.partial"):
+    for path in abandoned(folder, r"\..+\.pth?\.((?:[0-9a-f]{8}-)?\d+)\.partial"):
         with suppress(OSError):
             path.unlink()
 
@@ -89,23 +89,24 @@ def _strategy(learn: "Learner") -> Strategy:
     return learn.current_run.strategy if learn.at_work else Strategy(learn, learn.world)
 
 
-def write_file(path: Path, content: dict[str, Any], before_replacing: Callable[[], None] | None = None) -> None:
-    """Replace `path` in one step; a kill or a full disk leaves what was there."""
+def write_file(path: Path, content: dict[str, Any], replacing: AbstractContextManager[None] | None = None) -> None:
+    """Replace `path` in one step, inside `replacing`; a kill or a full disk leaves what was there."""
     prepare_folder(path.parent)
     partial = path.with_name(f".{path.name}.{process_tag()}.partial")
     try:
         with saving(path):
             with partial.open("wb") as file:
                 dump(content, file)
-            if before_replacing:
-                before_replacing()
-            os.replace(partial, path)
+                file.flush()
+                os.fsync(file.fileno())
+            with replacing or nullcontext():
+                os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 
 
 def dump(content: dict[str, Any], file: IO[bytes]) -> None:
-    """Write `content` in a form that is sure to load, with checksums, through to the disk."""
+    """Write `content` in a form that is sure to load, with checksums."""
     plain, types = to_plain(content, "The state")
     wanted = torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(True)
@@ -113,8 +114,6 @@ def dump(content: dict[str, Any], file: IO[bytes]) -> None:
         torch.save({**plain, "types": types} if types else plain, file)
     finally:
         torch.serialization.set_crc32_options(wanted)
-    file.flush()
-    os.fsync(file.fileno())
 
 
 @contextmanager

@@ -24,7 +24,7 @@ class DistributedRecorder(LearnerCallback):
     """
 
     _order = -9  # straight after the recorder, so that a later callback's error loses nothing
-    _raises_flags = _in_lr_find = False
+    _raises_flags = _in_lr_find = changes_training = False
 
     def __init__(self, learn: "Learner", cuda_id: GpuIds = None, cache_dir: str | Path = "tmp") -> None:
         super().__init__(learn)

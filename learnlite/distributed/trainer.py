@@ -46,6 +46,7 @@ class Trainer(LearnerCallback):
     """A callback that decides on which devices the work runs. A fit has one at most."""
 
     _order = -20
+    changes_training = False
     _raises_flags = False
 
     def strategy(self, state: State) -> AbstractContextManager[Strategy]:

@@ -27,6 +27,7 @@ class Callback:
     _order = 0
     _raises_flags = True  # False spares the ranks an agreement after this callback's hooks
     _in_lr_find = True
+    changes_training: bool | None = None  # whether a resume needs the same callback; None judges by its code
     learn: "Learner"
 
     def around(self, fitting: bool) -> AbstractContextManager[object]:

@@ -16,6 +16,7 @@ from ..scores.scoring import Score
 
 MAX_PENDING = 10_000
 """How many values of a series may wait on a GPU before they are fetched."""
+COLUMNS = ("steps", "values", "weights")
 
 
 class Series:
@@ -26,6 +27,7 @@ class Series:
         self._values = array("d")
         self._weights = array("d")
         self._pending: list[Number] = []  # value, weight, value, weight, …
+        self.archived = 0  # so many of the first values are saved elsewhere, and left out of the state
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -62,15 +64,35 @@ class Series:
         self._weights.extend(numbers[1::2])
         self._pending = []
 
-    def state_dict(self) -> dict[str, Tensor]:
-        columns = {"steps": self.steps, "values": self.values, "weights": self.weights}
-        return {name: torch.from_numpy(np.array(column)) for name, column in columns.items()}
+    def state_dict(self) -> dict[str, Any]:
+        tails = {name: torch.from_numpy(np.array(getattr(self, name)[self.archived :])) for name in COLUMNS}
+        return {**tails, "start": self.archived}
 
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The state must start at the first value; `joined` makes it so."""
         self.steps = array("q", state["steps"].numpy().tobytes())
         self._values = array("d", state["values"].numpy().tobytes())
         self._weights = array("d", state["weights"].numpy().tobytes())
-        self._pending = []
+        self._pending, self.archived = [], state.get("archived", 0)
+
+
+def joined(states: list[dict[str, Any]], archived: bool) -> dict[str, Any]:
+    """One state from those that a record or a series had one after another. What none of them holds is NaN.
+
+    With `archived`, all but the last stay saved where they are.
+    """
+    last = states[-1]
+    if "values" not in last:
+        parts = [name for name, part in last.items() if isinstance(part, dict)]
+        return last | {name: joined([state[name] for state in states if name in state], archived) for name in parts}
+    length = last["start"] + len(last["values"])
+    whole = {name: torch.full([length], math.nan, dtype=torch.float64) for name in COLUMNS}
+    whole["steps"] = torch.arange(length)
+    whole["weights"].fill_(1)
+    for state in states:
+        for name in COLUMNS:
+            whole[name][state["start"] : state["start"] + len(state[name])] = state[name]
+    return {**whole, "start": 0, "archived": last["start"] if archived else 0}
 
 
 class NamedSeries:
@@ -111,6 +133,11 @@ class Record:
         """Leave no value on a GPU."""
         for series in *self.merged.by_name.values(), *self.own.by_name.values():
             series.fetch()
+
+    def mark_archived(self) -> None:
+        """Leave what has been saved so far out of later states, but for each series' last value."""
+        for series in *self.merged.by_name.values(), *self.own.by_name.values():
+            series.archived = max(0, len(series) - 1)
 
     def state_dict(self) -> dict[str, Any]:
         """What all ranks need. Each saves its `own` beside it."""

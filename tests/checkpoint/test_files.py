@@ -1,7 +1,9 @@
 """What is written can be read, and damage shows."""
 
+import os
 import random
 import shutil
+import signal
 from collections import defaultdict, deque
 from pathlib import Path
 
@@ -10,8 +12,9 @@ import pytest
 import torch
 from torch import nn
 
-from learnlite import Callback, Checkpoint
+from learnlite import Callback, Checkpoint, RankFailure, launch
 from learnlite.checkpoint.files import read_file, write_file
+from learnlite.history.locks import process_tag
 from tests.checkpoint.test_checkpoint import Trap, failing_at
 from tests.stored_jobs import numpy_job
 from tests.support import ROOT, Seen, close, learner, net
@@ -118,3 +121,17 @@ def test_resume_passes_over_a_flipped_bit_in_the_weights():
         (learn := learner()).fit(3, 0.1, resume=True)
     (whole := learner()).fit(3, 0.1)
     close(learn.model, whole.model, 0)
+
+
+def test_the_next_run_removes_a_killed_saves_partial_file_but_not_a_live_one():
+    def killed(work):
+        os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+        work(learner())
+
+    for work in lambda learn: learn.fit(1, resume=True), lambda learn: learn.save("model"):
+        with pytest.raises(RankFailure):
+            launch(lambda work=work: killed(work), 1)
+    assert len(list(Path().rglob("*.partial"))) == 2
+    (live := Path(f"models/.other.pth.{process_tag()}.partial")).touch()
+    learner().fit(1, callbacks=[Checkpoint()])
+    assert list(Path().rglob("*.partial")) == [live]

@@ -1,0 +1,189 @@
+"""The description of a fit, and how two of them relate."""
+
+import inspect
+import json
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from ...base.randomness import private_random_state
+from ...callbacks.schedules import OneCycle, Schedule
+from ...data.bunch import is_own_share
+from ...loop.callback import Callback
+from ...loop.groups import LearningRate
+from ...loop.run import Run
+from . import facts
+from .datasets import describe_loader
+from .facts import Fact
+from .functions import changes_training, constructor_parameters, hooks_of
+from .objects import INCIDENTAL, WEIGHT_ELEMENTS, Describer
+
+LENGTHS = ("epochs",)
+DATA = ("training data", "validation data")
+OF_EARLIER_FIT = ("epochs", "lr", "wd", "optimizer", "loss", "schedule", "callbacks")
+
+
+@dataclass
+class Job:
+    """A fit resumes only from one with the same `settings`. A finished one must have had the same `start` too.
+
+    The start is what also differs between two tries of one job: the weights of an unseeded model, for example.
+    """
+
+    settings: dict[str, Fact]
+    start: dict[str, Fact]
+    ranks: int
+    own_share: bool
+    paced: bool  # a schedule or callback depends on the fit's length
+
+    def other_settings(self, then: "Job") -> dict[str, str]:
+        """In words, by setting, what has changed since `then`."""
+        free: tuple[str, ...] = ()
+        if then.ranks != self.ranks:
+            free = ("batch size", "sync_bn", *(DATA if self.own_share else ()))
+        if not (self.settings["earlier fit"] and then.settings.get("earlier fit")):
+            free += ("earlier fit",)
+        return _differences(then.settings, {name: fact for name, fact in self.settings.items() if name not in free})
+
+    def other_start(self, then: "Job") -> dict[str, str]:
+        """The same for the start."""
+        return {name: f"the {name} changed" for name in _differences(then.start, self.start)}
+
+    def extends(self, then: "Job") -> bool:
+        """Whether this is `then` with more to do, and would have begun just as that did."""
+        changed = self.other_settings(then)
+        if not changed or self.paced or then.paced:
+            return False
+        return all(name in LENGTHS and self.settings[name] > then.settings[name] for name in changed)
+
+
+@dataclass
+class Described:
+    """The settings of a learner's latest described fit, as JSON, when it began and when it ended."""
+
+    fit: int
+    began: str
+    ended: str = "null"
+
+
+def describe(run: Run, lr: LearningRate, wd: float | None) -> Job:
+    """The job that `run` is about to do; `lr` and `wd` are the fit's arguments."""
+    learn, world = run.learn, run.world
+    settings, doubts = describe_settings(run, lr, wd)
+    earlier = None
+    if (last := learn.described) and last.fit >= learn.fits_done:
+        # A fit that is restored from its checkpoint changes no attribute of a callback or a layer, as a real one may.
+        began = json.loads(last.began)
+        earlier = began.pop("earlier fit")
+        settings = facts.undo_changes(settings, began, json.loads(last.ended))
+        if last.fit == learn.fits_done:
+            earlier = {name: began[name] for name in OF_EARLIER_FIT}
+    start = {
+        "initial weights": _weights(run.strategy.modules()),
+        "optimizer's state": [len(opt.state) for opt in learn.opts],
+        "seed": learn.seed,
+        "global batch": _global_batch(run),
+        "source or order of the data": doubts,
+    }
+    paced = any(map(_is_paced, acting_callbacks(run)))
+    return Job({**settings, "earlier fit": earlier}, start, world.size, is_own_share(learn.data.train_dl), paced)
+
+
+def describe_settings(run: Run, lr: LearningRate, wd: float | None) -> tuple[dict[str, Fact], Fact]:
+    """The settings as they are now, and the doubts about the data."""
+    learn, data, known = run.learn, run.learn.data, _known(run)
+    describe, weigh = Describer(known), Describer(known, weights=True)
+    schedules = [each for each in acting_callbacks(run) if isinstance(each, OneCycle | Schedule)]
+    with private_random_state():
+        settings = {
+            "epochs": run.state.n_epochs,
+            "lr": describe(lr),
+            "wd": describe(wd),
+            "optimizer": [_optimizer(opt, describe) for opt in learn.opts],
+            "loss": {"loss_func": weigh(learn.loss_func), "compute_loss": weigh(learn.compute_loss)},
+            "step": weigh(learn.step),
+            "model": describe.module(run.strategy.model, frozenset(weigh.mentioned)),
+            "frozen layers": {
+                "checksum": facts.checksum([str(p.requires_grad) for p in run.strategy.model.parameters()])
+            },
+            "schedule": [_schedule(each, describe) for each in schedules],
+            "callbacks": [describe(each) for each in acting_callbacks(run) if each not in schedules],
+            "metrics": learn.recorder.score_names,
+            "precision": str(learn.amp_dtype),
+            "seed": learn.seed if learn.seed_given else None,
+            "batch size": describe(getattr(data.train_dl, "batch_size", None)),
+            "sync_bn": bool(getattr(run.strategy, "sync_bn", False)) and run.world.size > 1,
+            "dl_tfms": [describe(data.transforms(train)) for train in (True, False)],
+        }
+        doubts = []
+        for name, loader in zip(DATA, (data.train_dl, data.valid_dl)):
+            others = {key: text for key, text in known.items() if text != "the data"}
+            settings[name], doubt = describe_loader(loader, others)
+            doubts.append(doubt)
+    return json.loads(json.dumps([settings, doubts]))
+
+
+def acting_callbacks(run: Run) -> list[Callback]:
+    """Those that are part of the job. The others only watch, and may come and go between two tries."""
+    return [each for each in run.events.callbacks if changes_training(each)]
+
+
+def continued(job: Job, then: Job) -> Job:
+    """What a fit that goes on from `then` is: its own settings, from the other's start."""
+    return replace(job, start={**then.start, "global batch": job.start["global batch"]})
+
+
+def _differences(then: dict[str, Fact], now: dict[str, Fact]) -> dict[str, str]:
+    """A fact that an older version did not note differs in nothing."""
+    found = {name: facts.difference(then.get(name, facts.UNKNOWN), fact, name) for name, fact in now.items()}
+    return {name: text for name, text in found.items() if text}
+
+
+def _known(run: Run) -> dict[int, str]:
+    """What other objects may refer to, and what the checkpoint itself brings back."""
+    learn, data = run.learn, run.learn.data
+    known = {id(each): "the data" for each in (data, data.train_dl, data.valid_dl, data.train_ds, data.valid_ds)}
+    known |= {id(learn): "the learner", id(learn.recorder): "the recorder"}
+    known |= {id(each): "the model" for each in (*run.strategy.model.modules(), *run.strategy.model.buffers())}
+    for module in run.strategy.modules().values():
+        known |= {id(p): "a parameter" for p in module.parameters()}
+    return known | {id(p): "a parameter" for p in learn.optimizers.parameters()}
+
+
+def _weights(modules: dict[str, nn.Module]) -> list[Fact]:
+    tensors = [each for module in modules.values() for each in (*module.parameters(), *module.buffers())]
+    return [None if nn.parameter.is_lazy(each) else facts.of_array(each, WEIGHT_ELEMENTS) for each in tensors]
+
+
+def _optimizer(opt: Optimizer, describe: Describer) -> Fact:
+    """Some optimizers keep state in their groups, so only what the constructor takes is a setting."""
+    names = set(opt.defaults) - INCIDENTAL
+    if not any(p.kind is p.VAR_KEYWORD for p in inspect.signature(type(opt)).parameters.values()):
+        names &= constructor_parameters(type(opt))
+    groups = [
+        {"tensors": len(group["params"]), **{name: describe(group.get(name)) for name in sorted(names)}}
+        for group in opt.param_groups
+    ]
+    return {"type": type(opt).__name__, "groups": groups}
+
+
+def _global_batch(run: Run) -> Fact:
+    loader = run.learn.data.train_dl
+    size = getattr(loader, "batch_size", None)
+    return int(size) * run.world.size if size and not is_own_share(loader) else f"that of {run.world.size} rank(s)"
+
+
+def _schedule(schedule: Any, describe: Describer) -> Fact:
+    fact = describe(schedule)
+    if isinstance(schedule, Schedule) and schedule.per == "step":  # it would run ahead, or never reach its end
+        return {"the global batch of a per-step Schedule": _global_batch(schedule.learn.current_run), "Schedule": fact}
+    return fact
+
+
+def _is_paced(callback: Callback) -> bool:
+    if isinstance(callback, Schedule):
+        return callback.takes_total_steps
+    reading = hooks_of(callback)
+    return "n_epochs" in reading.names | reading.variables | reading.arguments

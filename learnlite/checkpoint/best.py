@@ -1,29 +1,109 @@
 """`SaveBest`: keeps the model of a fit's best epoch."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+
 from ..callbacks.trackers import Mode, Monitor, Tracker
-from .files import model_file, prepare_folder, read_everywhere, restore
+from ..history.locks import locked
+from .files import model_file, prepare_folder, read_file, restore, snapshot, write_file
 
 
 class SaveBest(Tracker):
-    """Save under `name` whenever `monitor` is the fit's best so far. `load_at_end` ends the fit on those weights."""
+    """Save under `name` whenever `monitor` is the fit's best so far. `load_at_end` ends the fit on those weights.
+
+    A file of that name from another fit is kept, with a suffix.
+    """
+
+    changes_training = True
 
     def __init__(
         self, monitor: str = "valid_loss", mode: Mode = "auto", name: str = "best", load_at_end: bool = False
     ) -> None:
         super().__init__(Monitor(monitor, mode))
         self.name, self.load_at_end = name, load_at_end
+        self.saved_by: str | None = None  # the mark in the file that holds this fit's best
 
     def on_train_begin(self, **_: object) -> None:
         super().on_train_begin()
+        self.saved_by = None
         if self.learn.world.rank == 0:
-            prepare_folder(model_file(self.learn, self.name).parent)
+            prepare_folder(self._path.parent)
 
     def on_epoch_end(self, exception: BaseException | None = None, **_: object) -> None:
         value = self.monitor.read(self.learn) if exception is None else None
-        if value is not None and self.monitor.improves(value):
-            self.learn.save(self.name)
+        if value is None or not self.monitor.improves(value):
+            return
+        world, content = self.learn.world, snapshot(self.learn)
+        self.saved_by = mark = self.learn.current_run.record.run_id[:12]
+        if world.rank == 0:
+            write_file(self._path, {**content, "saved_by": mark}, _taking(self._path, mark))
+            _kept(self._path, mark).unlink(missing_ok=True)
+        world.barrier("rank 0 to save the best model")
 
     def on_train_end(self, exception: BaseException | None, **_: object) -> None:
-        if self.load_at_end and exception is None and self.best is not None:
-            world, path = self.learn.world, model_file(self.learn, self.name)
-            restore(self.learn, read_everywhere(world, path), path)
+        if exception is not None or self.best is None:
+            return
+        world, path = self.learn.world, self._path
+        loading = self.load_at_end and not self.learn.current_run.position.already_finished
+        content: Any = self._take_back(loading) if world.rank == 0 else None
+        if loading:
+            restore(self.learn, world.broadcast(content, what="the best model"), path)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "saved_by": self.saved_by}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.saved_by = state.get("saved_by")
+
+    @property
+    def _path(self) -> Path:
+        return model_file(self.learn, self.name)
+
+    def _take_back(self, read: bool) -> Any:
+        """Give this fit's file the name again, if another fit has taken it since, and return the content."""
+        path, mark = self._path, self.saved_by
+        with locked(path.parent, patience=600):
+            if mark and _kept(path, mark).exists() and _mark_of(path) != mark:
+                _move_aside(path)
+                os.replace(_kept(path, mark), path)
+            if not read:
+                return None
+            content = read_file(path)
+        if content.get("saved_by") != mark:
+            raise FileNotFoundError(f"{path} no longer holds this fit's best model. Give SaveBest a name of its own.")
+        return content
+
+
+@contextmanager
+def _taking(path: Path, mark: str) -> Iterator[None]:
+    """Make room under `path`, and keep other jobs away until the block has filled it."""
+    with locked(path.parent, patience=600):
+        if _mark_of(path) != mark:
+            _move_aside(path)
+        yield
+
+
+def _move_aside(path: Path) -> None:
+    if not path.exists():
+        return
+    mark = _mark_of(path) or next(str(number) for number in count(1) if not _kept(path, str(number)).exists())
+    os.replace(path, _kept(path, mark))
+
+
+def _kept(path: Path, mark: str) -> Path:
+    return path.with_stem(f"{path.stem}-{mark}")
+
+
+def _mark_of(path: Path) -> str | None:
+    """Which fit's `SaveBest` wrote a file, if any did. Its tensors are not read."""
+    with suppress(Exception):
+        mark = torch.load(path, map_location="cpu", weights_only=True, mmap=True)["saved_by"]
+        return mark if mark.isalnum() else None
+    return None

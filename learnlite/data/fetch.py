@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 from ..base.randomness import derive_seed, seed_all
 from ..base.torch_private import stop_loader_workers
 from .plan import Plan
+from .sheltered import start_reading
 
 KEPT_OPTIONS = (
     "num_workers",
@@ -80,7 +81,7 @@ class Fetcher:
         self.generator.manual_seed(derive_seed(seed, self.requests.rank))
         if not self.source.persistent_workers:
             self.close()
-        self.reading = iter(self.loader)
+        self.reading = start_reading(self.loader)
         return self.reading
 
     def close(self) -> None:

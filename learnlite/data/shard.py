@@ -14,6 +14,7 @@ from . import plan as plans
 from .batches import count_items, cpu_copy, digest
 from .bunch import Loader, check_loader, is_own_share
 from .fetch import Fetcher
+from .sheltered import start_reading
 
 MARK = "If each rank holds its own share, mark the loader with own_share(loader)."
 NOTHING: Any = object()
@@ -268,7 +269,7 @@ class StreamShard(Shard):
     def _groups(self, skip: int) -> Iterator[list[Any]]:
         """One step's batches at a time, read under a random state that the model does not disturb."""
         with private_random_state(derive_seed(self._order_seed(), self.own and self.world.rank)):
-            self.reading = iter(self.source)
+            self.reading = start_reading(self.source)
             batches = islice(self.reading, skip, None)
             random_state = get_random_state()
         while True:

@@ -315,3 +315,23 @@ def test_a_model_of_format_1_from_mid_schedule_loads_with_the_optimizers_own_set
     assert learn.opt.param_groups[0]["lr"] == 0.05 and len(learn.opt.state) == 6
     learn.fit(1)
     assert learn.opt.param_groups[0]["weight_decay"] == 0.01
+
+
+class Unhurried(Numbers):
+    def __getitem__(self, i):
+        time.sleep(0.002)
+        return super().__getitem__(i)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_sigterm_to_the_whole_process_group_saves_despite_loader_workers(stream):
+    def job():
+        data = Stream(lambda: range(400)) if stream else Unhurried(400)
+        term = On(
+            batch_begin=lambda _, s: (os.killpg(0, signal.SIGTERM), time.sleep(0.3)) if s.iteration == 2 else None
+        )
+        learner(DataLoader(data, 2, num_workers=1), None, callbacks=[Checkpoint(), term]).fit(1, 0.0)
+
+    with pytest.raises(SystemExit, match="143"):
+        launch(job, 1)
+    assert [path.name for path in Path("models").rglob("*.pth")] == ["step-000000003.pth"]

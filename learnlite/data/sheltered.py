@@ -1,0 +1,42 @@
+"""Keep loader workers alive through a SIGTERM to the whole job, while their rank saves a checkpoint."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from ..base.swapping import swapped
+
+
+def start_reading(loader: Iterable[Any]) -> Iterator[Any]:
+    """`iter(loader)`. If this process handles SIGTERM, the loader's workers heed only the one that it sends them."""
+    handled = callable(signal.getsignal(signal.SIGTERM))
+    if not (isinstance(loader, DataLoader) and loader.num_workers and handled and sys.platform == "linux"):
+        return iter(loader)
+    with ExitStack() as stack:
+        stack.enter_context(swapped(loader, "worker_init_fn", partial(_shelter, os.getpid(), loader.worker_init_fn)))
+        if (loader.multiprocessing_context or torch.multiprocessing).get_start_method() == "fork":
+            # The workers inherit this, and so are safe from their first moment.
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
+        return iter(loader)
+
+
+def _shelter(parent: int, users_init: Callable[[int], None] | None, worker: int) -> None:
+    def wait() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent:
+            pass
+        os._exit(0)  # as torch's own handler does
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    signal.signal(signal.SIGTERM, lambda *_: None)  # for threads that an import has started before
+    threading.Thread(target=wait, daemon=True).start()
+    if users_init:
+        users_init(worker)

@@ -395,7 +395,7 @@ class Learner:
         trainer = trainer_among(callbacks)
         if isinstance(trainer, DistributedTrainer) and not self.at_work and (gpus := trainer.ranks_to_start()):
             patched = with_patches(Learner, _UNPATCHED, partial(work, callbacks))
-            return run_learner_on_workers(self, callbacks, patched, gpus)
+            return run_learner_on_workers(self, callbacks, patched, gpus, trainer.timeout)
         return work(callbacks)
 
     @contextmanager

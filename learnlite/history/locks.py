@@ -50,13 +50,13 @@ def is_alive(tag: str) -> bool | None:
     return True
 
 
-def abandoned(folder: Path, pattern: str) -> Iterator[Path]:
+def abandoned(folder: Path, pattern: str, stale_after: float = STALE_SECONDS) -> Iterator[Path]:
     """The entries whose names match `pattern`, if the process that its first group tags is gone."""
     with suppress(OSError):
         for name in os.listdir(folder):
             if match := re.fullmatch(pattern, name):
                 alive = is_alive(match[1])
-                if alive is False or (alive is None and time.time() - (folder / name).stat().st_mtime > STALE_SECONDS):
+                if alive is False or (alive is None and time.time() - (folder / name).stat().st_mtime > stale_after):
                     yield folder / name
 
 

@@ -12,6 +12,7 @@ import torch
 
 from ..base.device import check_gpu
 from ..base.signals import handling
+from ..distributed.comm.world import DEFAULT_TIMEOUT
 from ..distributed.launch import group
 from ..distributed.launch.launchers import LOOPBACK, Launch
 from .environment import Environment
@@ -49,19 +50,26 @@ def launch(
     wants_rank = any(
         p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters
     )
-    return _run((lambda: fn(group.rank_distrib())) if wants_rank else fn, launches, gpus, {"fn": fn}, [], [])
+    return _run(
+        (lambda: fn(group.rank_distrib())) if wants_rank else fn, launches, gpus, {"fn": fn}, [], [], DEFAULT_TIMEOUT
+    )
 
 
 def run_on_workers(
-    work: Callable[[], T], gpus: Sequence[int | None], named: dict[str, Any], roots: Sequence[Any], fixed: Sequence[Any]
+    work: Callable[[], T],
+    gpus: Sequence[int | None],
+    named: dict[str, Any],
+    roots: Sequence[Any],
+    fixed: Sequence[Any],
+    timeout: float,
 ) -> T:
     """Run `work` on one rank per entry of `gpus`, and return rank 0's result.
 
     However it ends, the state under `roots`, short of `fixed`, comes back into the same objects.
-    `named` is where to look for whatever cannot be sent.
+    `named` is where to look for whatever cannot be sent. A rank may go `timeout` seconds without progress.
     """
     launches = [Launch("workers", i, len(gpus), i, LOOPBACK, 0, one_node=True) for i in range(len(gpus))]
-    return _run(work, launches, gpus, named, *find_objects(roots, fixed))[0]
+    return _run(work, launches, gpus, named, *find_objects(roots, fixed), timeout)[0]
 
 
 def _run(
@@ -71,9 +79,10 @@ def _run(
     named: dict[str, Any],
     mutable: list[Any],
     kept: list[Any],
+    timeout: float,
 ) -> list[T]:
     with ExitStack() as stack:
-        pool = Pool(stack)
+        pool = Pool(stack, timeout)
         file, path = pool.new_file()
         serializer = Serializer(file)
         try:
@@ -100,9 +109,13 @@ def _run(
         received: list[int] = []
         for number in signal.SIGINT, signal.SIGTERM:
             stack.enter_context(handling(number, partial(_pass_on, number, received, pool)))
-        pool.wait()
+        try:
+            pool.wait()
+        except (Exception, SystemExit) as error:  # as from a signal handler of the caller's
+            pool.stop_for(error)
+            pool.wait()
         results = []
-        if mutable or not (pool.failed or received):
+        if mutable or not (pool.failed or pool.error or received):
             for worker in pool.workers:
                 if worker.has_state and not worker.dead and (state := pool.fetch(worker)):
                     results.append(write_back(*state, mutable, kept))
@@ -110,6 +123,8 @@ def _run(
                         break
         if received:
             raise KeyboardInterrupt if received[0] == signal.SIGINT else SystemExit(128 + received[0])
+        if pool.error:
+            raise pool.error
         if pool.failed:
             first = min(pool.failed, key=lambda worker: bool(worker.failure and worker.failure.secondary))
             raise first.failure.rebuild(first.rank, kept) if first.failure else first.exit_error()
@@ -117,7 +132,7 @@ def _run(
 
 
 def _pass_on(number: int, received: list[int], pool: Pool) -> None:
-    """The first signal goes to the ranks, which stop in good task. A second interrupt ends them at once."""
+    """The first signal goes to the ranks, which stop in good order. A second interrupt ends them at once."""
     if received and number == signal.SIGINT:
         raise KeyboardInterrupt
     received.append(number)

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def run_learner_on_workers(
-    learn: "Learner", callbacks: Sequence[Callback], work: Callable[[], T], gpus: Sequence[int | None]
+    learn: "Learner", callbacks: Sequence[Callback], work: Callable[[], T], gpus: Sequence[int | None], timeout: float
 ) -> T:
     """Rank 0's result of `work`. The learner, its callbacks and its samplers are written back; its data is not."""
     data = learn.data
@@ -23,7 +23,7 @@ def run_learner_on_workers(
     samplers = [part for loader in loaders for part in (*generators(loader), *sampler_chain(loader))]
     fixed = [each for each in (learn.world, *loaders, data.test_dl, data.train_ds, data.valid_ds) if each is not None]
     named = {"learn": learn, **{type(each).__name__: each for each in callbacks}, "The call": work}
-    return run_on_workers(work, gpus, named, [learn, *callbacks, *samplers], fixed)
+    return run_on_workers(work, gpus, named, [learn, *callbacks, *samplers], fixed, timeout)
 
 
 def with_patches(kind: type, unpatched: dict[str, object], work: Callable[[], T]) -> Callable[[], T]:

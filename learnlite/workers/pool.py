@@ -1,7 +1,9 @@
 """The parent's side of a set of ranks: start them, pass on what they say, and end them."""
 
+import math
 import os
 import pickle
+import shutil
 import signal
 import tempfile
 import threading
@@ -10,17 +12,20 @@ import warnings
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Listener, wait
+from pathlib import Path
 from typing import IO, Any
 
 from ..base.output import say
 from ..callbacks.screen import show
 from ..distributed.comm.same_host import anonymous_file
 from ..distributed.comm.transport import RankFailure
+from ..history.locks import abandoned, process_tag
 from . import template
 from .failure import Failure
 from .logs import handle_log
 from .rank import Contact, Task
 from .template import start_rank
+from .watch import Watch, limit_reads
 
 GRACE_SECONDS = 3.0
 """How long the other ranks get to stop by themselves once one has failed."""
@@ -37,6 +42,9 @@ class Worker:
     has_state: bool = False
     failure: Failure | None = None
     state: tuple[int | None, Failure | None] | None = None
+    watch: Watch | None = None
+    duty: str = ""  # what the watch waits for
+    timed_out: bool = False
 
     @property
     def rank(self) -> int:
@@ -46,9 +54,20 @@ class Worker:
     def dead(self) -> bool:
         return self.process.returncode is not None
 
+    def expect(self, duty: str, timeout: float, may_wait: bool = False) -> None:
+        """From now on, give the rank `timeout` seconds without progress in its `duty`."""
+        self.duty, self.watch = duty, Watch(self.process.pid, timeout, may_wait)
+
     def exit_error(self) -> RankFailure:
         """The error for a rank that ended without a word."""
         code = self.process.returncode
+        if self.timed_out and self.watch:
+            how = "was stopped" if self.watch.stopped else "got stuck"
+            return RankFailure(
+                f"Rank {self.rank} {how} while {self.duty}, and timed out after {self.watch.timeout:g} s."
+            )
+        if code == template.UNKNOWN_EXIT:
+            return RankFailure(f"Rank {self.rank} ended, and so did the process that started it.")
         if code >= 0:
             return RankFailure(f"Rank {self.rank} exited with code {code}.")
         hint = " The system does that when memory runs out; try a smaller batch." if -code == signal.SIGKILL else ""
@@ -58,15 +77,19 @@ class Worker:
 class Pool:
     """Ranks and their files, all of which are gone once `stack` has unwound."""
 
-    def __init__(self, stack: ExitStack) -> None:
-        self.stack = stack
+    def __init__(self, stack: ExitStack, timeout: float) -> None:
+        self.stack, self.timeout = stack, timeout
         self.workers: list[Worker] = []
-        self.folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="learnlite-", ignore_cleanup_errors=True))
+        for folder in abandoned(Path(tempfile.gettempdir()), r"learnlite-([0-9a-f]{8}-\d+)-\w+", stale_after=math.inf):
+            shutil.rmtree(folder, ignore_errors=True)  # a kill left no time for that
+        prefix = f"learnlite-{process_tag()}-"
+        self.folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True))
         self.signals: list[int] = []  # received by the parent, and still to be passed on
         self.failed: list[Worker] = []  # in the order in which they failed or died
         self.warned: dict[Any, Any] = {}
         self.polled = 0.0  # when the processes were last asked whether they live
         self.interrupted = False
+        self.error: BaseException | None = None  # the parent's own, held back until the progress is in
 
     def new_file(self) -> tuple[IO[bytes], str]:
         """A file that only this user's processes can open, and its path."""
@@ -85,7 +108,8 @@ class Pool:
         listener = self.stack.enter_context(Listener(address, backlog=len(tasks), authkey=key))
         self.stack.callback(self._end)
         for task in tasks:
-            self.workers.append(Worker(task, start_rank(Contact(listener.address, key, self.folder))))
+            self.workers.append(Worker(task, start_rank(Contact(listener.address, key, self.folder), self.timeout)))
+            self.workers[-1].expect("starting", self.timeout)
         # Accepting cannot be polled, and a rank may die before it calls.
         self.acceptor = threading.Thread(target=self._accept, args=[listener], daemon=True)
         self.acceptor.start()
@@ -104,14 +128,23 @@ class Pool:
     def fetch(self, worker: Worker) -> tuple[str, int] | None:
         """Have a rank write its result and state; None if it dies first."""
         _, path = self.new_file()
+        worker.expect("sending its state back", self.timeout)
         with suppress(OSError):
             worker.connection.send(path)
         while worker.state is None and not worker.dead:
             self.listen()
+        worker.watch = worker.watch if worker.dead else None
         start, failure = worker.state or (None, None)
         if failure:
             raise TypeError(f"Rank {worker.rank}'s result cannot be sent back: {failure.message}")
         return None if start is None else (path, start)
+
+    def stop_for(self, error: BaseException) -> None:
+        """The parent has failed, so have the ranks stop in good order."""
+        if self.error is None:
+            self.error = error
+            if not (self.interrupted or self.signals):
+                self.signals.append(signal.SIGINT)
 
     def listen(self) -> None:
         """Handle what the ranks have said, and notice those that have died."""
@@ -122,11 +155,17 @@ class Pool:
         for connection in wait(list(talking), 0.002 if starting else 0.05):
             try:
                 message = talking[connection].connection.recv()
+            except BlockingIOError:  # it has stopped in the middle of a message
+                talking[connection].timed_out = True
+                _kill(talking[connection])
             except (EOFError, OSError):
                 talking[connection].connection.close()
                 self.polled = 0.0
             else:
-                self._handle(talking[connection], *message)
+                try:
+                    self._handle(talking[connection], *message)
+                except Exception as error:  # such as a warning that the caller has made an error
+                    self.stop_for(error)
         # A dead rank's loader workers can hold its connection open.
         if time.monotonic() - self.polled > 0.1:
             self.polled = time.monotonic()
@@ -134,6 +173,17 @@ class Pool:
                 if not worker.dead and worker.process.poll() is not None:
                     self.failed.append(worker)
                     _kill(worker)
+            self._end_the_stuck()
+
+    def _end_the_stuck(self) -> None:
+        """One that was stopped may hold the others up, and then takes the blame alone."""
+        watched = [(worker, worker.watch) for worker in self.workers if worker.watch and not worker.dead]
+        stuck = [worker for worker, watch in watched if watch.expired()]
+        stopped = [worker for worker, watch in watched if watch.stopped]
+        if stuck and not any(worker.timed_out and not worker.dead for worker in self.workers):
+            for worker in stopped or stuck:
+                worker.timed_out = True
+                _kill(worker)
 
     def _handle(self, worker: Worker, kind: str, *content: Any) -> None:
         if kind == "print":
@@ -144,10 +194,12 @@ class Pool:
             handle_log(*content)
         elif kind == "show":
             show(*content)
+        elif kind == "started":  # ranks that wait for it have their own timeout, and can say more
+            worker.expect("working", self.timeout + GRACE_SECONDS, may_wait=True)
         elif kind == "state":
             worker.state = content
         else:
-            worker.done = True
+            worker.done, worker.watch = True, None
             worker.failure, worker.has_state = content
             if worker.failure:
                 self.failed.append(worker)
@@ -156,6 +208,7 @@ class Pool:
         with suppress(OSError, EOFError):
             for _ in self.workers:
                 connection = listener.accept()
+                limit_reads(connection, self.timeout)
                 pid = connection.recv()
                 worker = next(m for m in self.workers if m.process.pid == pid)
                 connection.send_bytes(pickle.dumps(worker.task))
@@ -172,10 +225,10 @@ class Pool:
         for worker in self.workers:
             if not worker.dead:
                 _kill(worker)
+        deadline = time.monotonic() + self.timeout  # a process inside a driver call may outlive a kill
         for worker in self.workers:
-            with suppress(RuntimeError):  # the template may be what died
-                while worker.process.poll() is None:
-                    time.sleep(0.001)
+            while worker.process.poll() is None and time.monotonic() < deadline:
+                time.sleep(0.001)
             if worker.connection:
                 worker.connection.close()
         show("close")

@@ -128,7 +128,7 @@ def serve(contact: Contact) -> NoReturn:
         kept: list[Any] = []
         try:
             signal.signal(signal.SIGINT, signal.default_int_handler)
-            work, mutable, kept = _prepare(task, contact)
+            work, mutable, kept = _prepare(task, parent)
             relay_logs(task.environment.loggers, task.environment.logs_disabled_to, parent.send)
             result = work()
             signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -165,7 +165,7 @@ def _redirect(parent: _Parent) -> None:
     screen.relay = lambda *message: parent.send("show", *message)
 
 
-def _prepare(task: Task, contact: Contact) -> tuple[Any, list[Any], list[Any]]:
+def _prepare(task: Task, parent: _Parent) -> tuple[Any, list[Any], list[Any]]:
     launch = task.launch
     task.environment.adopt(task.local_size)
     os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)
@@ -183,9 +183,10 @@ def _prepare(task: Task, contact: Contact) -> tuple[Any, list[Any], list[Any]]:
     work, mutable = deserializer.load()
     kept = deserializer.load()
     _expose_cell_code(kept)
+    parent.send("started")
     if launch.one_node:
         os.environ.update(GLOO_SOCKET_IFNAME=loopback_interface(), NCCL_SOCKET_IFNAME=loopback_interface())
-        store: dist.Store = dist.FileStore(os.path.join(contact.folder, "store"), launch.size)
+        store: dist.Store = dist.FileStore(os.path.join(parent.contact.folder, "store"), launch.size)
     else:
         store = meet(launch)
     group.join(launch, store, task.backend)

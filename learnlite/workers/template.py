@@ -6,12 +6,16 @@ The user's own process is never forked: its threads or its CUDA context would br
 import atexit
 import os
 import pickle
+import selectors
 import subprocess
 import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from ..distributed.comm.transport import RankFailure
+from .watch import Watch, status
 
 FORKS = sys.platform == "linux"
 """Elsewhere fork is unsafe or missing, and each rank is a fresh interpreter."""
@@ -30,6 +34,7 @@ READ_AT_IMPORT = (
     "MALLOC_",
     "CUDA_",
 )
+UNKNOWN_EXIT = 256
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 """glibc otherwise hands large temporaries back to the system, and pays page faults for them at each step."""
 
@@ -53,20 +58,26 @@ class Template:
         reading, writing = os.pipe()
         self.process = python("fork_server", pass_fds=[writing])
         os.close(writing)
-        self.answers = open(reading, "rb")  # noqa: SIM115
+        self.answers = open(reading, "rb", buffering=0)  # noqa: SIM115
         self.asked = self.answered = 0
         self._send(writing)
 
-    def ask(self, *request: Any) -> Any:
-        """Send a request, and wait for its answer."""
-        with self.lock:
+    def ask(self, action: str, argument: object, timeout: float) -> Any:
+        """Send a request, and wait for its answer. A template that gives none is ended, to be replaced."""
+        with self.lock, selectors.DefaultSelector() as selector:
+            watch = Watch(self.process.pid, timeout)
             try:
+                selector.register(self.answers, selectors.EVENT_READ)
                 self.asked += 1
-                self._send((self.asked, *request))
+                self._send((self.asked, action, argument))
                 while self.answered != self.asked:  # an interrupt may have left an earlier answer unread
-                    self.answered, answer = pickle.load(self.answers)
-            except (EOFError, OSError):
-                raise RuntimeError(
+                    if selector.select(0.05):
+                        self.answered, answer = pickle.load(self.answers)
+                    elif watch.expired():
+                        self.close()
+                        raise RankFailure(f"The process that starts ranks timed out after {timeout:g} s. Try again.")
+            except (EOFError, OSError, ValueError):
+                raise RankFailure(
                     "The process that starts ranks has ended; its own error, if any, is shown above. Try again."
                 ) from None
         return answer
@@ -74,7 +85,7 @@ class Template:
     def close(self) -> None:
         """End the template."""
         self.process.kill()
-        with suppress(OSError):
+        with suppress(OSError, ValueError):
             self.process.communicate()
         self.answers.close()
 
@@ -87,13 +98,17 @@ class Template:
 class Forked:
     """A rank forked from the template, with the part of `Popen`'s interface that the parent uses."""
 
-    def __init__(self, template: Template, contact: object) -> None:
-        self.template, self.pid = template, template.ask("fork", contact)
+    def __init__(self, template: Template, contact: object, timeout: float) -> None:
+        self.template, self.pid = template, template.ask("fork", contact, timeout)
         self.returncode: int | None = None
 
     def poll(self) -> int | None:
-        if self.returncode is None:
-            self.returncode = self.template.ask("poll", self.pid)
+        """A rank outlives the template, which is needed only for its exit code."""
+        if self.returncode is None and status(self.pid)[0] in ("Z", "X", ""):
+            try:
+                self.returncode = self.template.ask("poll", self.pid, timeout=1.0)
+            except RankFailure:
+                self.returncode = UNKNOWN_EXIT
         return self.returncode
 
 
@@ -109,10 +124,10 @@ def warm_up() -> Template | None:
     return _template if FORKS else None
 
 
-def start_rank(contact: object) -> "Forked | subprocess.Popen[bytes]":
+def start_rank(contact: object, timeout: float) -> "Forked | subprocess.Popen[bytes]":
     """Start one rank, which calls back as its `contact` says."""
     if template := warm_up():
-        return Forked(template, contact)
+        return Forked(template, contact, timeout)
     process = python("rank")
     assert process.stdin
     with process.stdin:

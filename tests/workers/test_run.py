@@ -127,7 +127,7 @@ def test_each_call_sees_the_modules_folder_path_and_settings_of_its_moment(monke
 
 
 def test_what_cannot_be_sent_is_named_before_any_rank_starts(monkeypatch):
-    monkeypatch.setattr("learnlite.workers.pool.start_rank", lambda _: pytest.fail("a rank was started"))
+    monkeypatch.setattr("learnlite.workers.pool.start_rank", lambda *_: pytest.fail("a rank was started"))
     lock = threading.Lock()
     learn = learner(callbacks=[holder := On()]).to_distributed(nprocs=2)
     with open(__file__) as file:

@@ -62,29 +62,29 @@ class Nccl(dist.ProcessGroup):
         self.folder = self.stream = None
         self.calls, self.aborted = 0, False
 
-    def allreduce(self, tensors, options=None):
-        op = options.reduceOp.op if options else ReduceOp.SUM
+    def allreduce(self, tensors, opts=None):
+        op = opts.reduceOp.op if opts else ReduceOp.SUM
         return self._collective(f"all-reduce {op.name}", tensors[0], tensors, lambda parts: [_reduce(parts, op)])
 
-    def broadcast(self, tensors, options):
-        root = options.rootRank
+    def broadcast(self, tensors, opts):
+        root = opts.rootRank
         return self._collective(f"broadcast from {root}", tensors[0], tensors, lambda parts: [parts[root]])
 
-    def allgather(self, outputs, tensors, options=None):
+    def allgather(self, outputs, tensors, opts=None):
         return self._collective("all-gather", tensors[0], outputs[0], lambda parts: parts)
 
-    def all_gather_single(self, output, tensor, options=None):
+    def all_gather_single(self, output, tensor, opts=None):
         return self._collective("all-gather", tensor, [output], lambda parts: [torch.cat(parts)])
 
-    def reduce_scatter(self, outputs, tensors, options):
-        return self.reduce_scatter_single(outputs[0], torch.stack(tensors[0]), options)
+    def reduce_scatter(self, outputs, tensors, opts):
+        return self.reduce_scatter_single(outputs[0], torch.stack(tensors[0]), opts)
 
-    def reduce_scatter_single(self, output, tensor, options):
-        op = options.reduceOp.op
+    def reduce_scatter_single(self, output, tensor, opts):
+        op = opts.reduceOp.op
         own_part = lambda parts: [_reduce(parts, op).chunk(self.size())[self.rank()]]
         return self._collective(f"reduce-scatter {op.name}", tensor, [output], own_part)
 
-    def barrier(self, options=None):
+    def barrier(self, opts=None):
         """An all-reduce that the host waits for."""
         gpu = self.stream.gpu if self.stream else torch.cuda.current_device()
         work = self.allreduce([torch.zeros(1, device=gpu)])
@@ -102,6 +102,12 @@ class Nccl(dist.ProcessGroup):
 
     def getBackendName(self):
         return "nccl"
+
+    def getGroupName(self):
+        return self.given_name
+
+    def setGroupName(self, name):
+        self.given_name = name
 
     @property
     def _device_types(self):

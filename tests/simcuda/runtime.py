@@ -1,7 +1,9 @@
 """The `torch._C._cuda_*` bindings that a CPU build lacks. torch's own Python runs on top, lazy start-up included."""
 
 import os
+import time
 import warnings
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -10,6 +12,7 @@ from . import stream
 from .stream import sim, streams
 
 MEMORY = 2**34
+CLOCK = 1.5e9
 HAS_FLOAT64 = not os.environ.get("SIMCUDA_NO_FLOAT64")  # as on Apple's GPUs and some of Intel's
 
 driver = SimpleNamespace(visible=None, in_bad_fork=False)
@@ -115,6 +118,7 @@ def install():
         _cuda_memoryStats=_memory_stats,
         _cuda_resetPeakMemoryStats=sim.reset_peak,
         _cuda_setMemoryFraction=lambda fraction, gpu: sim.set_limit(gpu, int(fraction * MEMORY)),
+        _cuda_sleep=lambda cycles: streams[sim.current()].enqueue(partial(time.sleep, cycles / CLOCK)),
         _cuda_emptyCache=lambda: None,
         _cuda_getArchFlags=lambda: None,
         _cuda_getCurrentRawStream=lambda gpu: 0,

@@ -52,9 +52,10 @@ class Gradients:
         """Adjust the loss scale of fp16, and say whether it was too large for these gradients."""
         if not (self.scaler and self._present()):
             return False
-        scale = self.scaler.get_scale()
+        one = torch.ones((), device=self._present()[0].device)
+        before = self.scaler.scale(one)  # `get_scale` would wait for the GPU each time
         self.scaler.update()
-        return self.scaler.get_scale() < scale
+        return bool(self.scaler.scale(one) < before)
 
     def state_dict(self) -> dict[str, Any]:
         """The gradients that `skip_zero` has kept, by the index of their parameter."""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ..base.device import using
 from ..base.randomness import derive_seed, private_random_state, seed_all
 from ..base.signals import Interrupt, handling
 from ..base.swapping import swapped
@@ -64,6 +65,7 @@ class Run:
         model, fitting = self.strategy.model, self.state.kind is Kind.FIT
         with self.exits:
             hold = self.exits.enter_context
+            hold(using([self.world.device]))
             if not fitting:
                 hold(modes_kept(self.learn.model))
             if self.outer:  # the fit goes on afterwards, from the hidden state that it had

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..base.device import keeps_numbers
 from ..base.world import Number
 
 SCALINGS = ("mul", "rmul", "div", "truediv")
@@ -42,7 +43,7 @@ def as_number(value: Any) -> Number:
     """A float, unless reading it would make the host wait for a GPU."""
     if not isinstance(value, Tensor):
         return float(value)
-    return value.detach().reshape(()).double() if value.is_cuda else float(value.item())
+    return value.detach().reshape(()).double() if keeps_numbers(value.device) else float(value.item())
 
 
 def weigh(value: Number, weight: Number) -> Number:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from fastcore.basics import camel2snake
 from torch import Tensor
 
+from ..base.device import has_float64
 from .losses import Mean
 
 
@@ -81,7 +82,7 @@ def _class_axis(output: Tensor, target: Tensor) -> int:
 
 
 def _share(hits: Tensor) -> Tensor:
-    return hits.to(torch.float32 if hits.is_mps else torch.float64).mean()
+    return hits.to(torch.float64 if has_float64(hits.device) else torch.float32).mean()
 
 
 def accuracy(output: Tensor, target: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import wraps
 from typing import Any, TypeVar
 from unittest import mock
@@ -13,6 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Adam, AdamW
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils.data import DataLoader
+
+from .swapping import swapped
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 RunningNorm = nn.modules.batchnorm._NormBase
@@ -69,6 +71,12 @@ def default_store() -> torch.distributed.Store:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
+def abort_backend(group: Any, device: torch.device) -> None:
+    """End the group's queued collectives on `device`, and refuse new ones. Any thread may call this."""
+    with suppress(RuntimeError, AttributeError):  # the group may have no backend there, or one that cannot abort
+        group._get_backend(device).abort()
+
+
 def persistent_buffers(module: nn.Module) -> list[Tensor]:
     """The module's own buffers that belong to its state dict."""
     return [
@@ -100,6 +108,22 @@ def compiled(model: nn.Module, options: dict[str, Any]) -> Iterator[None]:
 def is_compiled(model: nn.Module) -> bool:
     """Whether `model.compile()` is in force."""
     return model._compiled_call_impl is not None
+
+
+@contextmanager
+def uncompiled(model: nn.Module) -> Iterator[nn.Module]:
+    """The model without what `torch.compile` has added to it or to its layers, for the length of a block."""
+    if "_orig_mod" in model._modules:
+        model = model.get_submodule("_orig_mod")
+    with ExitStack() as stack:
+        for module in model.modules():
+            if module._compiled_call_impl is not None:
+                stack.enter_context(swapped(module, "_compiled_call_impl", None))
+            for name, child in list(module._modules.items()):
+                if child is not None and "_orig_mod" in child._modules:
+                    stack.callback(module._modules.__setitem__, name, child)
+                    module._modules[name] = child._modules["_orig_mod"]
+        yield model
 
 
 def fused_adam_step(opt: torch.optim.Optimizer) -> bool:

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from ..base.device import check_gpu
+from ..base.device import check_gpu, gpu, gpu_count, gpu_ids_from, using
 from ..base.swapping import swapped
+from ..base.torch_private import uncompiled
 from ..data.batches import count_items, map_leaves
 from ..loop.carried import carried_state, may_carry_state
 from ..loop.state import Kind, State
@@ -43,10 +44,12 @@ class DataParallel(Forwarding, nn.DataParallel[Any]):
         """`fn(replica, chunk)` on each GPU, joined on the first."""
         if len(self.device_ids) < 2:
             return self._checked(fn, None, self.module, batch)
-        chunks = split_batch(batch, items, [torch.device("cuda", gpu) for gpu in self.device_ids])
-        replicas = self.replicate(self.module, self.device_ids[: len(chunks)])
+        chunks = split_batch(batch, items, [gpu(index) for index in self.device_ids])
+        with uncompiled(self.module) as model:  # a replica's compiled calls would still run the original's layers
+            replicas = self.replicate(model, self.device_ids[: len(chunks)])
         # torch's threads inherit whether autocast is on, but not its type.
-        dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled() else None
+        kind = self.src_device_obj.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         calls: Any = [partial(self._checked, fn, dtype, replica) for replica in replicas]
         results = self.parallel_apply(calls, [(chunk,) for chunk, _ in chunks], None)
         return join_results(results, [size for _, size in chunks], self.src_device_obj)
@@ -55,7 +58,7 @@ class DataParallel(Forwarding, nn.DataParallel[Any]):
         self, fn: Callable[[nn.Module, Any], Any], dtype: torch.dtype | None, model: nn.Module, batch: Any
     ) -> Any:
         before = carried_state(model) if self.may_carry_state else {}
-        with torch.autocast("cuda", dtype) if dtype else nullcontext():
+        with torch.autocast(self.src_device_obj.type, dtype) if dtype else nullcontext():
             result = fn(model, batch)
         if self.may_carry_state:
             _refuse_carried_state(model, before)
@@ -130,18 +133,20 @@ class ParallelTrainer(Trainer):
 
     def __init__(self, learn: "Learner", device_ids: GpuIds = None) -> None:
         self.device_ids = listed_gpus(device_ids) or None
-        for gpu in self.device_ids or ():
-            check_gpu(gpu)
-        if not torch.cuda.is_available():
-            warnings.warn("CUDA is not available, so to_parallel trains on the CPU.", stacklevel=3)
+        for index in self.device_ids or ():
+            check_gpu(index)
+        if not gpu_count():
+            warnings.warn(f"CUDA is not available, so to_parallel trains on {learn.device} alone.", stacklevel=3)
         super().__init__(learn)
 
     @contextmanager
     def strategy(self, state: State) -> Iterator[Strategy]:
-        learn, cuda = self.learn, torch.cuda.is_available()
-        if cuda:
-            learn.device = torch.device("cuda", self.device_ids[0] if self.device_ids else 0)
-        strategy = ParallelStrategy(learn, self.device_ids if cuda else None)
-        # A single pass has no train start at which to wrap.
-        with swapped(learn, "model", learn.model if state.kind is Kind.FIT else strategy.wrapper):
-            yield strategy
+        learn, ids = self.learn, []
+        if gpu_count():
+            ids = self.device_ids or gpu_ids_from(learn.device, gpu_count())
+            learn.device = gpu(ids[0])
+        with using([gpu(index) for index in ids]):
+            strategy = ParallelStrategy(learn, ids or None)
+            # A single pass has no train start at which to wrap.
+            with swapped(learn, "model", learn.model if state.kind is Kind.FIT else strategy.wrapper):
+                yield strategy

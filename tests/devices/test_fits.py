@@ -1,11 +1,12 @@
-"""These need a GPU."""
+"""Fits on GPUs equal a plain loop on the CPU."""
 
 import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from learnlite import accuracy
+from learnlite import accuracy, launch
+from tests.gpus import opened_gpus, require_gpus
 from tests.support import On, close, items, learner, net, plain_loop
 
 pytestmark = pytest.mark.gpu
@@ -63,3 +64,35 @@ def test_a_default_step_does_not_wait_for_the_gpu():
 def test_a_gpu_that_does_not_exist():
     with pytest.raises(ValueError, match="no GPU 99"):
         learner().to_distributed([0, 99])
+
+
+def test_eight_ranks_equal_one_process():
+    require_gpus(8)
+    close(trained(lambda learn: learn.to_distributed(nprocs=8), train=43, bs=2), expected(16, n=43))
+
+
+@pytest.mark.parametrize("how", ["learner", "method", "function", "layer"])
+def test_data_parallel_runs_a_compiled_model(how):
+    require_gpus(2)
+    model = torch.compile(net(), backend="eager") if how == "function" else net()
+    if how == "method":
+        model.compile(backend="eager")
+    if how == "layer":
+        model[0] = torch.compile(model[0], backend="eager")
+    compiled = lambda learn: learn.compile(backend="eager") if how == "learner" else learn
+    close(trained(lambda learn: compiled(learn).to_parallel([0, 1]), model=model), expected(4))
+
+
+def test_gathered_tensors_and_modules_arrive_on_this_ranks_gpu():
+    require_gpus(2)
+
+    def gather(learn, _):
+        own = torch.full((2,), learn.world.rank, device=learn.device), nn.Linear(1, 1, device=learn.device)
+        numbers, layers = zip(*learn.world.gather(own))
+        learn.found = torch.cat(numbers).tolist(), {layer.weight.device.index for layer in layers}, opened_gpus()
+
+    def job():
+        (learn := learner()).to_distributed().fit(1, callbacks=[On(epoch_end=gather)])
+        return learn.found
+
+    assert launch(job, 2) == [([0, 0, 1, 1], {rank}, [rank]) for rank in range(2)]

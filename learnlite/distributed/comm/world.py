@@ -13,9 +13,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ...base.device import keeps_numbers, own_backend
 from ...base.torch_private import default_store
 from ...base.world import Number, World
 from . import same_host
+from .device_link import DeviceLink, default_backend_for
 from .messages import as_bytes, dumps
 from .transport import INLINE_BYTES, RankFailure, Transport, new_gloo_group, pack, unpack
 
@@ -24,7 +26,7 @@ DEFAULT_TIMEOUT = 1800.0
 
 
 class GroupWorld(World):
-    """Host data goes over a transport of this world's own, and GPU data over the default group."""
+    """Host data goes over a transport of this world's own, and GPU data over `device_group`."""
 
     sums_gradients = False  # a `sum` has been part of a graph, so backward talks to the other ranks
     made = 0  # so far in this process, and so the same on all ranks
@@ -35,9 +37,8 @@ class GroupWorld(World):
         self.rank, self.size, self.timeout = dist.get_rank(), dist.get_world_size(), timeout
         # A group of its own can be broken after an error, and the next fit still has the default one.
         self.host_group: Any = new_gloo_group(timeout)
-        self.device_group = (
-            dist.group.WORLD if device.type != "cpu" and dist.get_backend() != "gloo" else self.host_group
-        )
+        self.device_group: Any = self.host_group
+        self.link: DeviceLink | None = None
         self.transport = Transport(self.host_group)
         self.waiting_for = "the start of work"
         self.failure: BaseException | None = None
@@ -54,6 +55,15 @@ class GroupWorld(World):
         self.local_rank = self.neighbours.index(self.rank)
         if not self.any(not shared_memory) and 1 < len(self.neighbours) == self.size:
             self.transport = same_host.connect(self, self.transport, self.timeout)
+
+    def use(self, device: torch.device) -> None:
+        """Compute on `device` from now on. All ranks call this together."""
+        self.device, backend = device, default_backend_for(device)
+        if self.size > 1 and backend == own_backend(device):
+            self.link = DeviceLink(self, self.host_group, self.timeout)
+            self.device_group = self.link.group
+        elif device.type != "cpu" and backend != "gloo":
+            self.device_group = dist.group.WORLD
 
     def sum(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -88,7 +98,7 @@ class GroupWorld(World):
     @property
     def keeps_numbers_on_device(self) -> bool:
         """Whether losses and counts are summed where they are, because reading them would stall the host."""
-        return self.device.type == "cuda"
+        return keeps_numbers(self.device)
 
     def add(self, flat: Tensor, scale: float = 1.0) -> Tensor:
         """Overwrite a flat tensor with the sum over ranks of `scale` times it."""
@@ -119,8 +129,10 @@ class GroupWorld(World):
         if self.failure is not None:
             return error
         text = str(error)
+        aborted = bool(self.link and self.link.broken.is_set()) and "communicator was aborted" in text
         lost = isinstance(error, RankFailure | dist.DistError) or (type(error) is RuntimeError and "gloo/" in text)
-        if lost:
+        if lost := lost or aborted:
+            text = "another rank has gone (it was killed, or exited)" if aborted else text
             text = f"the wait timed out after {self.timeout:g} s" if "Timed out" in text else text
             report = f"Rank {self.rank} was waiting for {self.waiting_for}, but {text}."
         else:
@@ -128,6 +140,8 @@ class GroupWorld(World):
             report = f"Rank {self.rank} raised {type(error).__name__}: {text}\n\n{trace}"
         with suppress(RuntimeError):  # the first report is the cause; the store may have gone with rank 0
             report = default_store().compare_set(f"learnlite/failure/{self.host_group.group_name}", "", report).decode()
+        if self.link and not lost:
+            self.link.drain()
         self.transport.abort()
         self.failure = RankFailure(report) if lost else error
         return self.failure
@@ -173,6 +187,7 @@ def joined(device: torch.device, shared_memory: bool, timeout: float = DEFAULT_T
     world = GroupWorld(device, timeout)
     try:
         world.find_neighbours(shared_memory)
+        world.use(device)
         yield world
         world.barrier("the end of work")
     except BaseException as error:
@@ -180,5 +195,7 @@ def joined(device: torch.device, shared_memory: bool, timeout: float = DEFAULT_T
             raise
         raise cause from None
     finally:
+        if world.link:
+            world.link.close(world.failure is not None)
         world.transport.close()
         dist.destroy_process_group(world.host_group)

@@ -1,0 +1,64 @@
+"""Every GPU in use is seeded, saved and put back."""
+
+import pytest
+import torch
+from torch import nn
+
+from learnlite import Checkpoint
+from tests.gpus import require_gpus
+from tests.support import On, close, learner, net, raising, weights
+
+pytestmark = pytest.mark.gpu
+WAYS = {
+    "second GPU": lambda **options: learner(device="cuda:1", **options),
+    "to_parallel": lambda **options: learner(**options).to_parallel([0, 1]),
+    "two ranks": lambda **options: learner(**options).to_distributed([0, 1]),
+}
+
+
+@pytest.fixture(params=WAYS)
+def noisy(request):
+    """Makes a learner with dropout, while the global generators are somewhere else each time."""
+    require_gpus(2)
+
+    def make(**options):
+        learn = WAYS[request.param](model=net(nn.Dropout()), **options)
+        torch.seed()
+        return learn
+
+    return make
+
+
+def test_the_seed_fixes_dropout(noisy):
+    def trained(seed):
+        (learn := noisy(seed=seed)).fit(1, 0.1)
+        return weights(learn.model).tolist()
+
+    assert trained(1) == trained(1) != trained(2)
+
+
+def test_a_resumed_fit_draws_the_same_numbers(noisy):
+    crash = On(batch_begin=lambda _, state: state.iteration == 2 and raising(OSError("crash")))
+    (whole := noisy()).fit(1, 0.1)
+    with pytest.raises(OSError, match="crash"):
+        noisy().fit(1, 0.1, callbacks=[Checkpoint(1), crash])
+    (resumed := noisy()).fit(1, 0.1, resume=True)
+    close(resumed.model, whole.model, 0)
+
+
+def test_a_fit_leaves_the_callers_generators_and_current_gpu(noisy):
+    learn = noisy()
+    before = torch.cuda.get_rng_state_all(), torch.cuda.current_device()
+    learn.fit(1, 0.1)
+    torch.testing.assert_close((torch.cuda.get_rng_state_all(), torch.cuda.current_device()), before)
+
+
+def test_replicas_draw_different_numbers():
+    require_gpus(2)
+
+    class Noise(nn.Linear):
+        def forward(self, x):
+            return torch.rand(len(x), device=x.device)
+
+    first, second = learner(valid=4, model=Noise(1, 1)).to_parallel([0, 1]).get_preds()[0].split(2)
+    assert not torch.equal(first, second)

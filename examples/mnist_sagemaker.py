@@ -20,7 +20,7 @@ from learnlite import DataBunch, Learner, Schedule, accuracy, setup_distrib
 def main(
     data: str = os.environ.get("SM_CHANNEL_TRAINING", DEBIAN_FOLDER),
     model_dir: str = os.environ.get("SM_MODEL_DIR", "models"),
-    backend: str = None,  # gloo, nccl or smddp
+    backend: str = None,  # gloo or nccl
     epochs: int = 3,
     bs: int = 32,
     dropout: float = 0.25,

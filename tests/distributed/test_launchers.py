@@ -22,7 +22,8 @@ from learnlite import (
     read_history,
     setup_distrib,
 )
-from learnlite.distributed.launch.launchers import detect, first_host
+from learnlite.distributed.launch import group
+from learnlite.distributed.launch.launchers import Launch, detect, first_host
 from tests.support import (
     close,
     finish,
@@ -183,6 +184,7 @@ def test_two_nodes(nodes, folders):
         ("RANK=x WORLD_SIZE=2", "RANK must be a whole number"),
         ("OMPI_COMM_WORLD_RANK=0", "OMPI_COMM_WORLD_SIZE"),
         ("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_RANK=0", "MASTER_ADDR"),
+        ("PALS_RANKID=1 PALS_LOCAL_SIZE=2", "Export their number as WORLD_SIZE"),
         ("SLURM_STEP_NUM_TASKS=2", "SLURM_JOB_ID"),
         ('SM_HOSTS=["a","b"]', "SM_CURRENT_HOST"),
     ],
@@ -237,4 +239,39 @@ def test_smddp_is_imported_before_it_is_asked_for():
         "import torch.distributed as d\nd.Backend.register_backend('smddp', d.ProcessGroupGloo, devices=['cpu'])"
     )
     torchrun(job("setup_distrib(backend='smddp')"), "out")
+    check("out")
+
+
+def test_a_missing_smddp_is_explained():
+    with pytest.raises(RuntimeError, match="built for torch 2.4.*Leave the backend out"):
+        group.join(Launch("test", 0, 1, 0, None, 0), torch.distributed.HashStore(), "smddp")
+
+
+def test_rank_0s_name_may_be_loopback_on_its_own_host(nodes):
+    path = job()
+    addresses = "127.0.1.1", "10.77.0.1"  # what one name resolves to on each node
+    place = lambda node: [f"RANK={node}", "WORLD_SIZE=2", f"MASTER_ADDR={addresses[node]}", "MASTER_PORT=29500"]
+    nodes(lambda node: ["env", *place(node), sys.executable, path, "out"], ("disk", "disk"))
+    check("disk/out")
+
+
+CRAY = {
+    "PMI and PALS": "PMI_RANK={rank} PMI_SIZE=2 PALS_RANKID={rank} PALS_LOCAL_RANKID={rank} PALS_LOCAL_SIZE=2",
+    "PMI alone": "PMI_RANK={rank} PMI_SIZE=2 PMI_LOCAL_RANK={rank} PMI_LOCAL_SIZE=2",
+    "PALS alone": "PALS_RANKID={rank} PALS_LOCAL_RANKID={rank} PALS_LOCAL_SIZE=2 WORLD_SIZE=2",
+}
+
+
+@pytest.mark.parametrize("variables", CRAY.values(), ids=CRAY)
+def test_crays_variables_are_read(monkeypatch, variables):
+    for pair in variables.format(rank=1).split():
+        monkeypatch.setenv(*pair.split("="))
+    found = detect()
+    assert (found.rank, found.size, found.local_rank, found.address) == (1, 2, 1, "127.0.0.1")
+
+
+def test_a_fit_under_crays_variables():
+    path, variables = job(), f"{CRAY['PMI and PALS']} PALS_APID={os.getpid()}"
+    for rank in [start("env", *variables.format(rank=rank).split(), sys.executable, path, "out") for rank in range(2)]:
+        finish(rank)
     check("out")

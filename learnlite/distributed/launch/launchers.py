@@ -26,7 +26,7 @@ class Launch:
 
 def detect() -> Launch | None:
     """The innermost launcher, or None in a plain script. Launchers nest, so Slurm comes after those it can run."""
-    for read in _torchrun, _open_mpi, _mpich, _srun, _sagemaker:
+    for read in _torchrun, _open_mpi, _pals, _mpich, _srun, _sagemaker:
         if launch := read():
             if not 0 <= launch.rank < launch.size:
                 raise RuntimeError(
@@ -39,11 +39,11 @@ def detect() -> Launch | None:
 
 def _torchrun() -> Launch | None:
     # SageMaker and some Slurm scripts export WORLD_SIZE for a launcher that names the rank otherwise.
-    elsewhere = _any_set("OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_STEP_NUM_TASKS", "SM_HOSTS")
+    elsewhere = _any_set("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PALS_RANKID", "SLURM_STEP_NUM_TASKS", "SM_HOSTS")
     if not (_any_set("RANK") or (_any_set("WORLD_SIZE", "LOCAL_RANK") and not elsewhere)):
         return None
     rank, size = _number("RANK"), _number("WORLD_SIZE")
-    local_rank = _number("LOCAL_RANK") if _any_set("LOCAL_RANK") else None
+    local_rank = _first_number("LOCAL_RANK")
     one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(size)
     return Launch("torchrun", rank, size, local_rank, _text("MASTER_ADDR"), _number("MASTER_PORT"), one_node=one_node)
 
@@ -51,30 +51,43 @@ def _torchrun() -> Launch | None:
 def _open_mpi() -> Launch | None:
     if not _any_set("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"):
         return None
-    numbers = [_number(f"OMPI_COMM_WORLD_{name}") for name in ("RANK", "SIZE", "LOCAL_RANK")]
-    job = os.environ.get("PMIX_NAMESPACE") or str(os.getppid())
-    return _mpi("OpenMPI", numbers, os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE"), job)
+    rank, size, local_rank = (_number(f"OMPI_COMM_WORLD_{name}") for name in ("RANK", "SIZE", "LOCAL_RANK"))
+    local_size = _first_number("OMPI_COMM_WORLD_LOCAL_SIZE")
+    return _mpi("OpenMPI", rank, size, local_rank, local_size, os.environ.get("PMIX_NAMESPACE"))
+
+
+def _pals() -> Launch | None:
+    """Cray's mpiexec. srun sets the same variables on these machines, and another mpiexec inherits them."""
+    if not _any_set("PALS_RANKID") or _any_set("SLURM_STEP_NUM_TASKS", "MPI_LOCALRANKID"):
+        return None
+    rank, size = _number("PALS_RANKID"), _first_number("PMI_SIZE", "WORLD_SIZE")
+    local_size = _first_number("PALS_LOCAL_SIZE", "PMI_LOCAL_SIZE")
+    if size is None and rank == 0 and local_size == 1:  # as far as anyone can tell, a single process
+        return None
+    if size is None:
+        raise RuntimeError("This mpiexec does not say how many ranks it started. Export their number as WORLD_SIZE.")
+    local_rank = _first_number("PALS_LOCAL_RANKID", "PMI_LOCAL_RANK")
+    return _mpi("Cray PALS", rank, size, local_rank, local_size, os.environ.get("PALS_APID"))
 
 
 def _mpich() -> Launch | None:
     if not _any_set("PMI_RANK", "PMI_SIZE") or (_any_set("SLURM_STEP_NUM_TASKS") and not _any_set("MPI_LOCALRANKID")):
         return None
-    numbers = [_number(name) for name in ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID")]
-    # MPICH names no job, but a node's ranks have one parent.
-    job = "" if _any_set("MASTER_PORT") or os.environ.get("MPI_LOCALNRANKS") != str(numbers[1]) else str(os.getppid())
-    return _mpi("MPICH", numbers, os.environ.get("MPI_LOCALNRANKS"), job)
+    local_rank = _first_number("MPI_LOCALRANKID", "PMI_LOCAL_RANK")
+    local_size = _first_number("MPI_LOCALNRANKS", "PMI_LOCAL_SIZE")
+    return _mpi("MPICH", _number("PMI_RANK"), _number("PMI_SIZE"), local_rank, local_size, None)
 
 
-def _mpi(name: str, numbers: list[int], local_size: str | None, job: str) -> Launch:
-    rank, size, local_rank = numbers
-    one_node = local_size == str(size) or size == 1
+def _mpi(name: str, rank: int, size: int, local_rank: int | None, local_size: int | None, job: str | None) -> Launch:
+    one_node = size in (local_size, 1)
     hosts = _sagemaker_hosts()
     address = os.environ.get("MASTER_ADDR") or None
     if address is None and one_node:
         address = LOOPBACK
     elif address is None and hosts:
         address = hosts[0]
-    job = job if one_node or _any_set("PMIX_NAMESPACE") else ""
+    if not job:  # the launcher names none, but a node's ranks have one parent
+        job = str(os.getppid()) if one_node and not _any_set("MASTER_PORT") else ""
     return Launch(name, rank, size, local_rank, address, _port(zlib.crc32(job.encode())), job, one_node)
 
 
@@ -113,6 +126,20 @@ def first_host(nodes: str) -> str:
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).split(",")[0]
 
 
+def has_groups() -> bool:
+    """Whether process groups work here. torch's builds for Windows lack NCCL and the default store's library."""
+    return sys.platform != "win32"
+
+
+def require_groups() -> None:
+    """Refuse to start or join ranks where that cannot work."""
+    if not has_groups():
+        raise RuntimeError(
+            "learnlite cannot run several ranks on Windows. Run the program under WSL 2, which can use the GPUs, "
+            "or stay in one process with to_parallel() or to_distributed(0)."
+        )
+
+
 def loopback_interface() -> str:
     """The name of the interface that never leaves this host."""
     return "lo0" if sys.platform == "darwin" else "lo"
@@ -134,6 +161,10 @@ def _text(name: str) -> str:
             "Set it, or unset the launcher's other variables to run as a plain script."
         )
     return os.environ[name]
+
+
+def _first_number(*names: str) -> int | None:
+    return next((_number(name) for name in names if _any_set(name)), None)
 
 
 def _number(name: str) -> int:

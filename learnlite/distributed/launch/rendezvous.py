@@ -3,16 +3,15 @@
 import importlib
 import os
 import socket
-import struct
 import sys
 import time
 import uuid
-from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
+from .interfaces import choose_interface
 from .launchers import LOOPBACK, Launch, loopback_interface
 
 MEETING_TIMEOUT = timedelta(minutes=15)
@@ -21,9 +20,6 @@ MEETING_TIMEOUT = timedelta(minutes=15)
 def meet(launch: Launch) -> dist.Store:
     """A store that all ranks share, with no key left from an earlier attempt."""
     address, port = (launch.address, launch.port) if launch.address else _ask_mpi(launch)
-    interface = loopback_interface() if launch.one_node else _interface_towards(address)
-    if interface:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     hosting = launch.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     options: dict[str, Any] = {}
     try:
@@ -37,7 +33,12 @@ def meet(launch: Launch) -> dist.Store:
             "Set MASTER_ADDR to rank 0's host, and MASTER_PORT to a free port."
         ) from error
     job = dist.PrefixStore(f"learnlite/{launch.job}", store)
-    return dist.PrefixStore(_fresh_prefix(job, launch), job)
+    attempt = dist.PrefixStore(_fresh_prefix(job, launch), job)
+    if launch.one_node:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback_interface())
+    else:
+        choose_interface(attempt, launch.rank, launch.size, address)
+    return attempt
 
 
 def _fresh_prefix(store: dist.Store, launch: Launch) -> str:
@@ -81,23 +82,3 @@ def _ask_mpi(launch: Launch) -> tuple[str, int]:
     if started_here:  # at exit, a rank that failed would wait in this for the others
         mpi.Finalize()
     return place
-
-
-def _interface_towards(address: str) -> str | None:
-    """The interface that reaches `address`, if gloo's own choice, that of the host name, would be loopback."""
-    with suppress(OSError):
-        if not socket.gethostbyname(socket.gethostname()).startswith("127."):
-            return None
-    if sys.platform != "linux":
-        return None
-    import fcntl
-
-    get_address = 0x8915  # SIOCGIFADDR
-    with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
-        probe.connect((address, 9))  # picks a route, and sends nothing
-        own = socket.inet_aton(probe.getsockname()[0])
-        for _, name in socket.if_nameindex():
-            with suppress(OSError):
-                if fcntl.ioctl(probe, get_address, struct.pack("256s", name.encode()))[20:24] == own:
-                    return name
-    return None

@@ -13,7 +13,8 @@ import learnlite
 from tests.support import ROOT, run, script
 
 PACKAGE = ROOT / "learnlite"
-LAYERS = "history base data scores loop callbacks checkpoint distributed workers learner __main__ __init__".split()  # noqa: SIM905
+LAYERS = ["history", "base", "data", "scores", "loop", "callbacks", "checkpoint", "distributed", "workers", "learner"]
+LAYERS += ["check", "cli", "__main__", "__init__"]
 SOURCES = {path.relative_to(PACKAGE): ast.parse(path.read_text("utf-8")) for path in PACKAGE.rglob("*.py")}
 
 
@@ -41,7 +42,8 @@ def test_imports_point_one_way():
         layer = LAYERS.index(Path(path.parts[0]).stem)
         for node in without_type_imports(tree):
             if isinstance(node, ast.ImportFrom) and node.level == len(path.parts):
-                assert LAYERS.index(node.module.split(".")[0]) < layer, f"{path} imports {node.module}"
+                for name in [node.module] if node.module else {alias.name for alias in node.names} - {"__version__"}:
+                    assert LAYERS.index(name.split(".")[0]) < layer, f"{path} imports {name}"
             if isinstance(node, ast.Import | ast.ImportFrom):
                 names = [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
                 assert layer > 0 or not any(name.startswith("torch") for name in names), path

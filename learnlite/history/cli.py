@@ -12,8 +12,8 @@ from .history import History
 from .read import read_history
 
 
-def main(argv: list[str] | None = None) -> int:
-    """Show or plot history folders."""
+def main(argv: list[str] | None = None, others: dict[str, str] | None = None) -> int:
+    """Show or plot history folders. `others` are the caller's own subcommands, for the help text."""
     parser = argparse.ArgumentParser(prog="learnlite", description="Show or plot the history of a run.")
     commands = parser.add_subparsers(dest="command", required=True)
     show = commands.add_parser("show", help="print the epoch table of a run")
@@ -25,6 +25,8 @@ def main(argv: list[str] | None = None) -> int:
     plot.add_argument("folders", metavar="DIR", nargs="+")
     plot.add_argument("-o", "--output", metavar="FILE", default="history.png", help="default: %(default)s")
     plot.add_argument("--ranks", action="store_true", help="show the ranks of one run side by side")
+    for name, text in (others or {}).items():
+        commands.add_parser(name, help=text)
     args = parser.parse_args(argv)
     try:
         if args.command == "show":

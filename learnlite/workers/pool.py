@@ -177,10 +177,13 @@ class Pool:
 
     def _end_the_stuck(self) -> None:
         """One that was stopped may hold the others up, and then takes the blame alone."""
-        watched = [(worker, worker.watch) for worker in self.workers if worker.watch and not worker.dead]
+        alive = [worker for worker in self.workers if not worker.dead]
+        if any(worker.timed_out for worker in alive):  # it is dying
+            return
+        watched = [(worker, worker.watch) for worker in alive if worker.watch]
         stuck = [worker for worker, watch in watched if watch.expired()]
         stopped = [worker for worker, watch in watched if watch.stopped]
-        if stuck and not any(worker.timed_out and not worker.dead for worker in self.workers):
+        if stuck:
             for worker in stopped or stuck:
                 worker.timed_out = True
                 _kill(worker)

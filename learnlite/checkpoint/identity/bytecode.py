@@ -9,8 +9,7 @@ from ...loop.state import FLAGS, VALUES
 
 PRINTING = {"print", "logging", "logger", "warnings"}
 GROWING = {"append", "appendleft", "extend", "add", "update", "setdefault", "insert", "pop", "clear"}
-CLOCKS = {"time", "monotonic", "perf_counter", "now", "utcnow", "strftime", "uuid4", "getpid"}
-STEERING = {"step", "zero_grad", "backward", "freeze", "freeze_to", "unfreeze", "load", "load_state_dict", "apply"}
+STEERING = {"step", "zero_grad", "backward", "freeze", "freeze_to", "unfreeze", "load_state_dict"}
 TRAINED = {"learn", "model", "bare_model", "opt", "opts", "optimizer", "param_groups", "loss_func", "dataset", "grad"}
 WEIGHTS = {"parameters", "named_parameters", "param_groups", "state_dict", "grad", "weight"}
 MAKING = ("LOAD_CONST", "LOAD_SMALL_INT", "BUILD_", "LIST_", "DICT_", "FORMAT_", "END_FOR")
@@ -29,7 +28,7 @@ class Reading:
     variables: set[str] = field(default_factory=set)  # those that it takes from outside
     arguments: set[str] = field(default_factory=set)  # those that it uses, and its local variables
     written: set[str] = field(default_factory=set)  # the attributes and outer variables that it changes
-    clocked: set[str] = field(default_factory=set)  # the attributes that it sets from a clock or the like
+    sources: set[tuple[str, str]] = field(default_factory=set)  # an attribute, and a name in what it is set to
     methods: set[str] = field(default_factory=set)  # those that it calls
     acts: bool = False  # as a hook, it could change the training
 
@@ -40,7 +39,7 @@ class Reading:
         self.variables |= other.variables
         self.arguments |= other.arguments
         self.written |= other.written
-        self.clocked |= other.clocked
+        self.sources |= other.sources
         self.methods |= other.methods
         self.acts |= other.acts
 
@@ -60,14 +59,15 @@ def read(code: CodeType) -> Reading:
         if op.opname == "LOAD_METHOD" or (_is_attribute(op) and "NULL|self" in op.argrepr):
             reading.methods.add(op.argval)
     for place, op in enumerate(ops):
-        if op.opname in ("STORE_ATTR", "STORE_GLOBAL") or (
-            op.opname == "STORE_DEREF" and op.argval in code.co_freevars
-        ):
+        if op.opname == "STORE_ATTR":
+            root, *_ = _target(ops, place, code) or [""]
+            if root == "self" or root not in code.co_varnames:  # and not a copy that it makes, say
+                reading.written.add(op.argval)
+                reading.sources.update((op.argval, name) for name in _sources(ops, op))
+        elif op.opname == "STORE_GLOBAL" or (op.opname == "STORE_DEREF" and op.argval in code.co_freevars):
             reading.written.add(op.argval)
-            if CLOCKS & set(_line_of(ops, op)):
-                reading.clocked.add(op.argval)
         elif op.opname == "STORE_SUBSCR" or (_is_attribute(op) and (op.argval in GROWING or _is_in_place(op.argval))):
-            reading.written.update(_target(ops, place)[-1:])
+            reading.written.update(_target(ops, place, code)[-1:])
     reading.acts = _returns_changes(ops, code) or _changes_objects(ops, reading, code)
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
@@ -113,22 +113,25 @@ def _changes_objects(ops: Instructions, reading: Reading, code: CodeType) -> boo
         op.argval
         for last, op in zip(ops, ops[1:])
         if op.opname in ("STORE_FAST", "STORE_DEREF")
-        and (last.opname.startswith(MAKING) or _line_of(ops, op)[0] in ("dict", "list"))
+        and (last.opname.startswith(MAKING) or _sources(ops, op)[:1] in (["dict"], ["list"]))
     }
-    borrowed = {*code.co_varnames, *code.co_cellvars} - made - {"self"}
+    borrowed = {*code.co_varnames, *code.co_cellvars} - made - {"self", _own_name(code)}
     for place, op in enumerate(ops):
         name = op.argval if _is_attribute(op) or op.opname in VARIABLES else ""
         if op.opname == "STORE_ATTR":
-            root, *rest = _target(ops, place) or [""]
+            root, *rest = _target(ops, place, code) or [""]
             own = root in ("self", "cls", "type", *made) or root[:1].isupper()
             if not own or set(rest) - {"self", "__class__"}:
                 return True
         elif op.opname == "STORE_SUBSCR":
-            target = _target(ops, place)
+            target = _target(ops, place, code)
             if not target or target[0] in borrowed or TRAINED & set(target):
                 return True
+        elif name in ("load", "apply"):  # files and tables have these too
+            if TRAINED & set(_target(ops, place, code)):
+                return True
         elif _is_in_place(name):
-            target = _target(ops, place)
+            target = _target(ops, place, code)
             if target[:1] != ["self"] or TRAINED & set(target):
                 return True
         elif op.opname == "BINARY_OP" and op.argrepr.endswith("="):  # as in `p -= step`
@@ -140,7 +143,7 @@ def _changes_objects(ops: Instructions, reading: Reading, code: CodeType) -> boo
     return hooks or bool(STEERING & reading.methods)
 
 
-def _target(ops: Instructions, place: int) -> list[str]:
+def _target(ops: Instructions, place: int, code: CodeType) -> list[str]:
     """The names that lead to what an instruction works on: `a` and `b` for `a.b.c = 1`, and for `a.b[c] = 1`."""
     inside = [index for index in range(place) if _within(ops[index], ops[place])]
     names: list[str] = []
@@ -153,7 +156,28 @@ def _target(ops: Instructions, place: int) -> list[str]:
             names.append(op.argval[-1] if isinstance(op.argval, tuple) else op.argval)  # two loads may be fused
         elif names and _is_attribute(op):
             names.append(op.argval)
-    return names
+    return ["self", *names[1:]] if names[:1] == [_own_name(code)] else names
+
+
+def _own_name(code: CodeType) -> str:
+    """What a method calls its object."""
+    is_method = code.co_qualname.split(".")[-2:-1] not in ([], ["<locals>"])
+    return code.co_varnames[0] if is_method and code.co_argcount else "self"
+
+
+def _sources(ops: Instructions, store: dis.Instruction) -> list[str]:
+    """The names in the value that is stored, also where one line sets several attributes."""
+    line = [op for op in ops if op.positions and store.positions and op.positions.lineno == store.positions.lineno]
+    stores = [op for op in line if op.opname.startswith("STORE_")]
+    if len(stores) > 1:
+        joining = ("SWAP", "BUILD_TUPLE", "UNPACK_SEQUENCE", "RESUME")
+        parts = [op for op in line if op.opname not in joining and not any(_within(op, each) for each in stores)]
+        values = [op for i, op in enumerate(parts) if not any(_within(op, later) for later in parts[i + 1 :])]
+        if len(values) != len(stores):
+            return []
+        place = sorted(stores, key=lambda op: op.positions or ()).index(store)
+        line = [op for op in parts if _within(op, values[place])]
+    return [op.argval for op in line if op.opname in VARIABLES or _is_attribute(op)]
 
 
 def _without_printing(ops: Instructions) -> Instructions:
@@ -174,12 +198,6 @@ def _within(op: dis.Instruction, outer: dis.Instruction) -> bool:
         b.end_lineno,
         b.end_col_offset,
     )
-
-
-def _line_of(ops: Instructions, op: dis.Instruction) -> list[str]:
-    """The names that the instruction's line loads, then an empty one."""
-    same = (each for each in ops if each.positions and op.positions and each.positions.lineno == op.positions.lineno)
-    return [*(each.argval for each in same if each.opname in VARIABLES or _is_attribute(each)), ""]
 
 
 def _constant(op: dis.Instruction, code: CodeType) -> object:

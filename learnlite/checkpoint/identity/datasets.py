@@ -78,6 +78,9 @@ def _probe(dataset: Any, known: Mapping[int, str]) -> Fact:
     deadline = time.monotonic() + PROBE_SECONDS
     try:
         twins, length = [_twin(dataset), _twin(dataset)], len(dataset)
+        for twin in twins:
+            if hasattr(twin, "set_epoch"):
+                twin.set_epoch(0)
         for number in range(min(PROBES, length)):
             if number >= 2 and time.monotonic() > deadline:
                 break

@@ -119,5 +119,7 @@ def _close(then: Fact, now: Fact) -> bool:
 def _brief(fact: Fact) -> str:
     if isinstance(fact, dict):
         return str(fact.get("type", "there"))
+    if isinstance(fact, float):
+        return repr(float(f"{fact:.9g}"))
     text = f"[{', '.join(map(_brief, fact))}]" if isinstance(fact, list) else str(fact)
     return text if len(text) <= 60 else f"{text[:59]}…"

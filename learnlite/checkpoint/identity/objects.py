@@ -20,6 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ...loop.callback import Callback
 from . import facts
 from .bytecode import Reading
 from .facts import UNKNOWN, Fact
@@ -27,9 +28,13 @@ from .functions import ENTRIES, Code, code_of, constructor_parameters, is_users,
 
 INCIDENTAL = {
     *("device", "rank", "local_rank", "world_size", "num_replicas", "num_workers", "epoch", "training", "verbose"),
-    *("fused", "foreach", "capturable", "inplace", "gradient_checkpointing", "name_or_path"),
+    *("fused", "foreach", "capturable", "inplace", "gradient_checkpointing", "use_cache"),
+    *("name_or_path", "problem_type", "transformers_version"),  # Hugging Face fills these in by itself
 }
 """Attributes that say where or how fast something runs, and not what it computes."""
+CLOCKS = {"time", "monotonic", "perf_counter", "now", "utcnow", "strftime", "uuid4", "getpid"}
+DRAWS = {"rand", "randn", "randint"}
+"""What a constructor takes from these is no setting."""
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 SCALARS = (type(None), bool, int, float, str)
 MAX_DEPTH, MAX_OBJECTS, MAX_LISTED, MAX_LEAVES = 12, 2000, 32, 2**17
@@ -170,7 +175,8 @@ class Describer:
         if isinstance(value, argparse.Namespace | SimpleNamespace):
             return self(vars(value), names)
         if dataclasses.is_dataclass(value) and not callable(value):
-            return self({field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}, names)
+            fields = [field.name for field in dataclasses.fields(value) if field.name not in INCIDENTAL]
+            return self({name: getattr(value, name, None) for name in fields}, names)
         # A library's other objects are files, loggers and the like.
         computes = callable(value) or self.data or kind.__module__.startswith(("torch.", "learnlite."))
         if not (is_users(kind) or computes) or isinstance(value, torch.optim.Optimizer):
@@ -188,12 +194,15 @@ class Describer:
             shared = {name: each for base in kind.__mro__[::-1] if is_users(base) for name, each in vars(base).items()}
             held = {name: each for name, each in shared.items() if not hasattr(each, "__get__")} | held
             given = {name for name in constructor_parameters(kind) if isinstance(held.get(name), SCALARS)}
-            state = (reading.written - given) | code_of(kind, ["__init__"]).reading.clocked
+            changing = CLOCKS | DRAWS if isinstance(owner, Callback) else CLOCKS
+            state = reading.written - given
+            state |= {name for name, source in code_of(kind, ["__init__"]).reading.sources if source in changing}
             wanted = (wanted | names | set(ENTRIES)) - state
         elif layer:
             wanted |= {name for name, each in held.items() if not name.startswith("_") and _is_plain(each)}
         else:
             wanted |= {f"_{name}" for name in wanted}
+        names = names if users else frozenset()  # what a library's code reads is not known
         wanted -= INCIDENTAL | (_MODULE_INSIDES if layer else set())
         if layer and not self.weights:  # such a tensor is a cache, or hidden state
             wanted -= {name for name, each in held.items() if isinstance(each, Tensor)}

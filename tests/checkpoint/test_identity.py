@@ -229,6 +229,15 @@ def test_a_print_added_to_the_loss_does_not_stop_a_resume():
     assert broken_then_rerun(lambda: learner(loss_func=before), rerun=lambda: learner(loss_func=after)) == 4
 
 
+def test_an_upgrade_that_adds_an_attribute_does_not_stop_a_resume(monkeypatch):
+    def upgraded():
+        monkeypatch.setattr(torch, "__version__", type(torch.__version__)("99.0.0"))
+        (model := net())[0].new_option = True
+        return learner(model=model)
+
+    assert broken_then_rerun(learner, rerun=upgraded) == 4
+
+
 def test_describing_leaves_a_datasets_own_generator_alone():
     (saved := learner(OwnNoise(0))).fit(2, 0.1, resume=True)
     (plain := learner(OwnNoise(0))).fit(2, 0.1)

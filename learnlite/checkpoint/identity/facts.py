@@ -13,7 +13,7 @@ Fact = Any
 UNKNOWN = "<unknown>"
 """It matches any fact."""
 ABSENT = "absent"
-SKETCH = "sketch"
+SKETCH, CODE = "sketch", "its code"
 ROUNDING = 4e-6
 """More than another thread count or processor changes in float32, as a share of the norm."""
 MAX_ELEMENTS = 2**22
@@ -42,23 +42,25 @@ def checksum(texts: list[str]) -> int:
     return zlib.crc32("\n".join(texts).encode(errors="replace"))
 
 
-def difference(then: Fact, now: Fact, name: str = "") -> str | None:
-    """In words, the first thing that differs."""
+def difference(then: Fact, now: Fact, name: str = "", upgraded: bool = False) -> str | None:
+    """In words, the first thing that differs. If the software is `upgraded`, code and attribute names may."""
     if UNKNOWN in (then, now):
         return None
     if isinstance(then, dict) and isinstance(now, dict):
         for key in {**now, **then}:
             a, b = then.get(key, ABSENT), now.get(key, ABSENT)
+            if upgraded and (key == CODE or ABSENT in (a, b)):
+                continue
             if key in (SKETCH, "checksum"):
                 found = None if a == b or (key == SKETCH and _close(a, b)) else f"{name} differs"
             else:
-                found = difference(a, b, f"{name} > {key}" if name else key)
+                found = difference(a, b, f"{name} > {key}" if name else key, upgraded)
             if found:
                 return found
         return None
     if isinstance(then, list) and isinstance(now, list) and len(then) == len(now):
         for index, (a, b) in enumerate(zip(then, now)):
-            if found := difference(a, b, f"{name}[{index}]" if len(now) > 1 else name):
+            if found := difference(a, b, f"{name}[{index}]" if len(now) > 1 else name, upgraded):
                 return found
         return None
     numbers = isinstance(then, int | float) and isinstance(now, float) or isinstance(now, int) and type(then) is float

@@ -2,9 +2,11 @@
 
 import inspect
 import json
+import sys
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -20,6 +22,7 @@ from .facts import Fact
 from .functions import changes_training, constructor_parameters, hooks_of
 from .objects import INCIDENTAL, WEIGHT_ELEMENTS, Describer
 
+SOFTWARE = "version of Python or torch"
 LENGTHS = ("epochs",)
 DATA = ("training data", "validation data")
 OF_EARLIER_FIT = ("epochs", "lr", "wd", "optimizer", "loss", "schedule", "callbacks")
@@ -45,7 +48,8 @@ class Job:
             free = ("batch size", "sync_bn", *(DATA if self.own_share else ()))
         if not (self.settings["earlier fit"] and then.settings.get("earlier fit")):
             free += ("earlier fit",)
-        return _differences(then.settings, {name: fact for name, fact in self.settings.items() if name not in free})
+        settings = {name: fact for name, fact in self.settings.items() if name not in free}
+        return _differences(then.settings, settings, upgraded=then.start.get(SOFTWARE) != self.start[SOFTWARE])
 
     def other_start(self, then: "Job") -> dict[str, str]:
         """The same for the start."""
@@ -86,6 +90,7 @@ def describe(run: Run, lr: LearningRate, wd: float | None) -> Job:
         "seed": learn.seed,
         "global batch": _global_batch(run),
         "source or order of the data": doubts,
+        SOFTWARE: [*sys.version_info[:2], *torch.__version__.split(".")[:2]],
     }
     paced = any(map(_is_paced, acting_callbacks(run)))
     return Job({**settings, "earlier fit": earlier}, start, world.size, is_own_share(learn.data.train_dl), paced)
@@ -132,12 +137,12 @@ def acting_callbacks(run: Run) -> list[Callback]:
 
 def continued(job: Job, then: Job) -> Job:
     """What a fit that goes on from `then` is: its own settings, from the other's start."""
-    return replace(job, start={**then.start, "global batch": job.start["global batch"]})
+    return replace(job, start=then.start | {name: job.start[name] for name in ("global batch", SOFTWARE)})
 
 
-def _differences(then: dict[str, Fact], now: dict[str, Fact]) -> dict[str, str]:
+def _differences(then: dict[str, Fact], now: dict[str, Fact], upgraded: bool = False) -> dict[str, str]:
     """A fact that an older version did not note differs in nothing."""
-    found = {name: facts.difference(then.get(name, facts.UNKNOWN), fact, name) for name, fact in now.items()}
+    found = {name: facts.difference(then.get(name, facts.UNKNOWN), fact, name, upgraded) for name, fact in now.items()}
     return {name: text for name, text in found.items() if text}
 
 

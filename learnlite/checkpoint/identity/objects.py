@@ -215,7 +215,7 @@ class Describer:
         self.mentioned |= reading.names
         settings = {name: each for name, each in code.values.items() if name not in reading.written | INCIDENTAL}
         fact = {name: self(each, names | reading.names) for name, each in settings.items()}
-        return {**fact, "its code": {"checksum": facts.checksum(reading.tokens)}}
+        return {**fact, facts.CODE: {"checksum": facts.checksum(reading.tokens)}}
 
     def _text(self, text: str) -> Fact:
         if re.fullmatch(r"(cpu|cuda|mps|xpu)(:\d+)?", text):

@@ -403,6 +403,8 @@ def slow_down(learn, _):
     [
         (Logs(), False),
         (Seen(), False),
+        (On(batch_end=lambda _, state: state.last_output.detach().cpu().clamp_(0, 1)), False),
+        (On(epoch_end=lambda learn, _: setattr(learn.model[1], "p", 0.1)), True),
         (failing_at(1), False),
         (On(epoch_end=lambda learn, state: learn.save(f"epoch {state.epoch}")), False),
         (EarlyStopping(), True),

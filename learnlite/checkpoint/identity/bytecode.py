@@ -109,38 +109,42 @@ def _returns_changes(ops: Instructions, code: CodeType) -> bool:
 
 def _changes_objects(ops: Instructions, reading: Reading, code: CodeType) -> bool:
     """Whether it writes to anything but its own attributes, outer containers, and what it has just made."""
-    made = {
-        op.argval
-        for last, op in zip(ops, ops[1:])
-        if op.opname in ("STORE_FAST", "STORE_DEREF")
-        and (last.opname.startswith(MAKING) or _sources(ops, op)[:1] in (["dict"], ["list"]))
-    }
-    borrowed = {*code.co_varnames, *code.co_cellvars} - made - {"self", _own_name(code)}
+    made, computed = {"self", _own_name(code)}, set()
+    for last, op in zip(ops, ops[1:]):
+        if op.opname in ("STORE_FAST", "STORE_DEREF") and last.opname.startswith(MAKING):
+            made.add(op.argval)
+        elif op.opname in ("STORE_FAST", "STORE_DEREF") and last.opname.startswith("CALL"):
+            sources = _sources(ops, op)
+            if sources[:1] == ["dict"] or not (TRAINED | WEIGHTS) & set(sources):
+                computed.add(op.argval)
+    borrowed = {*code.co_varnames, *code.co_cellvars} - made
     for place, op in enumerate(ops):
         name = op.argval if _is_attribute(op) or op.opname in VARIABLES else ""
-        if op.opname == "STORE_ATTR":
+        if op.opname == "STORE_ATTR" and op.argval != "silent":
             root, *rest = _target(ops, place, code) or [""]
-            own = root in ("self", "cls", "type", *made) or root[:1].isupper()
-            if not own or set(rest) - {"self", "__class__"}:
-                return True
+            own = root in ("cls", "type", *made) or root[:1].isupper()
+            changes = not own or bool(set(rest) - {"__class__"})
         elif op.opname == "STORE_SUBSCR":
             target = _target(ops, place, code)
-            if not target or target[0] in borrowed or TRAINED & set(target):
-                return True
+            changes = not target or target[0] in borrowed - computed or bool(TRAINED & set(target))
         elif name in ("load", "apply"):  # files and tables have these too
-            if TRAINED & set(_target(ops, place, code)):
-                return True
+            changes = bool(TRAINED & set(_target(ops, place, code)))
+        elif name in STEERING & reading.methods:
+            changes = not any("prof" in part for part in _target(ops, place, code))  # a profiler steps too
         elif _is_in_place(name):
             target = _target(ops, place, code)
-            if target[:1] != ["self"] or TRAINED & set(target):
-                return True
+            own = target[:1] == ["self"] and not {"data", *TRAINED, *WEIGHTS} & set(target)
+            changes = not own and not {"clone", "cpu"} & set(target)
         elif op.opname == "BINARY_OP" and op.argrepr.endswith("="):  # as in `p -= step`
-            if ops[place + 1].argval in borrowed and WEIGHTS & reading.names:
-                return True
-        elif name == "setattr" and ops[place + 1].argval != "self":
+            changes = ops[place + 1].argval in borrowed - computed and bool(WEIGHTS & reading.names)
+        elif name == "setattr" and place + 4 < len(ops):
+            owner, after = [each for each in ops[place + 1 :] if each.opname != "PUSH_NULL"][:2]
+            changes = owner.argval != _own_name(code) or _is_attribute(after)
+        else:
+            changes = name.startswith("register_") and name.endswith("hook")
+        if changes:
             return True
-    hooks = any(name.startswith("register_") and name.endswith("hook") for name in reading.methods)
-    return hooks or bool(STEERING & reading.methods)
+    return False
 
 
 def _target(ops: Instructions, place: int, code: CodeType) -> list[str]:

@@ -39,8 +39,8 @@ def describe_loader(loader: Any, known: Mapping[int, str]) -> tuple[Fact, Fact]:
     else:
         fact |= _contents(dataset, describe, depth=6)
         fact["sampler"] = around(whole_sampler(loader))
-        fact["items"] = _probe(dataset, known)
-        doubts = [describe(dataset), describe.doubts] if fact["items"] == UNKNOWN else UNKNOWN
+        fact["items"], steady = _probe(dataset, known)
+        doubts = UNKNOWN if steady else [describe(dataset), describe.doubts]
     fact |= {"drop_last": loader.drop_last, "collate_fn": around(loader.collate_fn)}
     return fact, [doubts, around.doubts, [generator.initial_seed() for generator in generators(loader)]]
 
@@ -71,8 +71,8 @@ def _has_a_row_per_item(value: object, length: int | None) -> bool:
     return isinstance(value, list | tuple | Tensor | np.ndarray) and len(value) == length
 
 
-def _probe(dataset: Any, known: Mapping[int, str]) -> Fact:
-    """A few items, each read twice from one seed. What differs even so is left out."""
+def _probe(dataset: Any, known: Mapping[int, str]) -> tuple[Fact, bool]:
+    """A few items, each read twice from one seed, and whether they came out the same. What did not is left out."""
     items: list[list[Fact]] = []
     unsteady: set[int] = set()
     deadline = time.monotonic() + PROBE_SECONDS
@@ -87,13 +87,13 @@ def _probe(dataset: Any, known: Mapping[int, str]) -> Fact:
             index = number if length <= PROBES else int((number + 1) * 0.6180339887 % 1 * length)
             first, second = (_read(twin, index, known) for twin in twins)
             if len(first) != len(second):
-                return UNKNOWN
+                return UNKNOWN, False
             unsteady.update(place for place, pair in enumerate(zip(first, second)) if facts.difference(*pair))
             items.append(first)
     except Exception:  # its keys may be no numbers, or it may work only in a loader worker
-        return UNKNOWN
+        return UNKNOWN, False
     steady = [[UNKNOWN if place in unsteady else part for place, part in enumerate(item)] for item in items]
-    return [*steady, *[UNKNOWN] * (PROBES - len(steady))]
+    return [*steady, *[UNKNOWN] * (PROBES - len(steady))], not unsteady
 
 
 def _read(dataset: Any, index: int, known: Mapping[int, str]) -> list[Fact]:

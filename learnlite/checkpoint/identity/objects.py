@@ -7,6 +7,7 @@ import math
 import os
 import random
 import re
+import uuid
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -72,12 +73,12 @@ class Describer:
             return self.known[id(value)]
         self.objects = self.objects + 1 if self.open else 0
         if id(value) in self.open or len(self.open) >= MAX_DEPTH or self.objects > MAX_OBJECTS:
-            return type(value).__name__
+            return self._unseen(type(value).__name__)
         self.open.append(id(value))
         try:
             return self._compound(value, names)
         except Exception:  # an object that cannot be looked into must not stop the fit
-            return UNKNOWN
+            return self._unseen(UNKNOWN)
         finally:
             self.open.pop()
 
@@ -181,6 +182,8 @@ class Describer:
         computes = callable(value) or self.data or kind.__module__.startswith(("torch.", "learnlite."))
         if not (is_users(kind) or computes) or isinstance(value, torch.optim.Optimizer):
             return kind.__name__
+        if self.data and not hasattr(value, "__dict__"):
+            return self._unseen(kind.__name__)
         code = code_of(value, (*ENTRIES, *names))
         names |= code.reading.names
         return {"type": kind.__name__, **self._attributes(value, code.reading, names), **self._code(code, names)}
@@ -217,12 +220,22 @@ class Describer:
         fact = {name: self(each, names | reading.names) for name, each in settings.items()}
         return {**fact, facts.CODE: {"checksum": facts.checksum(reading.tokens)}}
 
+    def _unseen(self, fact: Fact) -> Fact:
+        """Data that cannot be looked into may be any, so no finished run is taken for its own."""
+        if self.data:
+            self.doubts.append(uuid.uuid4().hex)
+        return fact
+
     def _text(self, text: str) -> Fact:
         if re.fullmatch(r"(cpu|cuda|mps|xpu)(:\d+)?", text):
             return "a device"
         if self.data and os.path.isfile(text):
             with suppress(OSError), open(text, "rb") as file:
                 return {"bytes": os.path.getsize(text), "checksum": zlib.crc32(file.read(2**16))}
+        if self.data and os.path.isdir(text):
+            with suppress(OSError), os.scandir(text) as entries:
+                files = [f"{each.name} {each.stat().st_size}" for each in islice(entries, 256)]
+                self.doubts.append(facts.checksum(sorted(files)))
         if os.path.isabs(text):  # the folder may have moved
             if self.data:
                 self.doubts.append(text)

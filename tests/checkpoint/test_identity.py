@@ -8,6 +8,7 @@ import random
 import shutil
 import sys
 import time
+from collections import deque
 from functools import partial
 from pathlib import Path
 
@@ -131,6 +132,15 @@ def test_an_unfinished_run_refuses_another_job_and_waits_for_its_own(named):
         learner(**CHANGES[named](1)).fit(2, 0.01, resume=True)
     (got := learner(**CHANGES[named](0))).fit(2, 0.01, callbacks=[seen := Seen()], resume=True)
     assert named in str(refusal.value) and len(seen.steps) == len(got.recorder.losses) - 3
+
+
+def test_a_finished_run_on_data_that_cannot_be_looked_into_is_trained_anew():
+    def job(first):
+        rows = deque(range(first, first + 23))
+        (learn := learner(Stream(lambda: rows), None)).fit(1, 0.001, resume=True)
+        return learn.recorder.losses
+
+    assert job(0) != job(1)
 
 
 def test_folds_and_seeds_restore_the_finished_and_go_on_with_the_killed():

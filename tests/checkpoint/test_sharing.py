@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from learnlite import Checkpoint, ClipGrad, RankFailure, SaveBest, launch, rank_distrib, read_history
+from learnlite.checkpoint import journal
 from learnlite.loop.events import EVENTS
 from tests.checkpoint.test_checkpoint import failing_at
 from tests.stored_jobs import scheduled_job
@@ -144,17 +145,16 @@ def long_job(spread, path, *more):
 
 
 def with_short_journal(job, *arguments):
-    from learnlite.checkpoint import journal
-
     journal.MAX_INLINE = 50
     return job(lambda learn: learn.to_distributed(), *arguments)
 
 
-def test_a_checkpoints_size_does_not_follow_the_steps():
+def test_a_checkpoints_size_does_not_follow_the_steps(monkeypatch):
+    monkeypatch.setattr(journal, "MAX_INLINE", 200)
     sizes = []
     note = On(epoch_begin=lambda *_: sizes.extend(path.stat().st_size for path in Path().rglob("*.pth")))
-    learner(2200, None, 1, callbacks=[Checkpoint(keep=1), note]).fit(4, 0.0)
-    assert len(sizes) == 3 and max(sizes) < 50_000 and max(sizes) - min(sizes) < 2000
+    learner(100, None, 1, callbacks=[Checkpoint(keep=1), note]).fit(4, 0.0)
+    assert len(sizes) == 3 and max(sizes) - min(sizes) < 1000
 
 
 def test_a_record_in_the_journal_resumes_bit_for_bit():

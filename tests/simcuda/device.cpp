@@ -99,9 +99,10 @@ struct Block {
   ~Block() { gpu.held -= size; }
 };
 
+void free_block(void* block) { delete static_cast<Block*>(block); }
+
 DataPtr held_by_gpu(const Storage& host, DeviceIndex gpu) {
-  auto free = [](void* block) { delete static_cast<Block*>(block); };
-  return {host.mutable_data(), new Block(host, gpu), free, Device(kCUDA, gpu)};
+  return {host.mutable_data(), new Block(host, gpu), free_block, Device(kCUDA, gpu)};
 }
 
 struct GpuAllocator final : Allocator {
@@ -149,7 +150,8 @@ Tensor laid_out_as(const Tensor& model, DataPtr memory, Allocator* allocator, Di
 
 Tensor on_host(const Tensor& tensor) {
   // It keeps the bytes alive, and not the GPU's claim on them: a GPU frees memory that queued kernels still use.
-  auto* memory = new Storage(static_cast<Block*>(tensor.storage().data_ptr().get_context())->memory);
+  auto* block = tensor.storage().data_ptr().cast_context<Block>(free_block);
+  auto* memory = new Storage(block ? block->memory : tensor.storage());  // a tensor from `from_blob` has no block
   DataPtr pointer(memory->mutable_data(), memory, [](void* kept) { delete static_cast<Storage*>(kept); }, Device(kCPU));
   return laid_out_as(tensor, std::move(pointer), c10::GetAllocator(kCPU), DispatchKey::CPU);
 }

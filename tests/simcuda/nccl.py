@@ -21,7 +21,7 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp, distributed_c10d
 
 from .kernels import host, register
-from .runtime import visible_gpus
+from .runtime import LIKE_MPS, visible_gpus
 from .stream import sim, streams
 
 COMBINE = {
@@ -202,6 +202,8 @@ def _finished(value):
 
 def _through_the_host(op, *args):
     """gloo waits for the GPU, and exchanges copies of its tensors."""
+    if LIKE_MPS:
+        raise NotImplementedError(f"The operator {op} is not implemented for this device.")
 
     def to_host(value):
         if isinstance(value, torch.Tensor):
@@ -214,7 +216,7 @@ def _through_the_host(op, *args):
 
 
 def install():
-    if not os.environ.get("SIMCUDA_NO_NCCL"):  # as on Windows
+    if not LIKE_MPS:
         distributed_c10d._NCCL_AVAILABLE = True
         distributed_c10d.default_pg_nccl_timeout = timedelta(minutes=10)
         torch.cuda.nccl.version = lambda: (0, 0, 0)

@@ -1,5 +1,6 @@
 """The `torch._C._cuda_*` bindings that a CPU build lacks. torch's own Python runs on top, lazy start-up included."""
 
+import importlib
 import os
 import time
 import warnings
@@ -13,7 +14,8 @@ from .stream import sim, streams
 
 MEMORY = 2**34
 CLOCK = 1.5e9
-HAS_FLOAT64 = not os.environ.get("SIMCUDA_NO_FLOAT64")  # as on Apple's GPUs and some of Intel's
+LIKE_MPS = bool(os.environ.get("SIMCUDA_LIKE_MPS"))
+"""Gives the GPU the limits of Apple's: no float64, no `set_device`, and no collectives, not even gloo's."""
 
 driver = SimpleNamespace(visible=None, in_bad_fork=False)
 _library = torch.library.Library("simcuda", "IMPL")
@@ -36,7 +38,7 @@ def start_driver():
 
 
 def check_dtype(tensor):
-    if not HAS_FLOAT64 and tensor.is_cuda and tensor.dtype == torch.float64:
+    if LIKE_MPS and tensor.is_cuda and tensor.dtype == torch.float64:
         raise TypeError("This GPU does not support float64.")
 
 
@@ -71,7 +73,6 @@ def _properties(gpu):
         minor=0,
         total_memory=MEMORY,
         multi_processor_count=1,
-        has_fp64=HAS_FLOAT64,
         uuid=f"GPU-{visible_gpus()[gpu]}",
     )
 
@@ -138,7 +139,10 @@ def install():
         _get_device_properties=_properties,
         is_bf16_supported=lambda including_emulation=True: True,
         is_current_stream_capturing=lambda: False,
-        current_stream=torch.accelerator.current_stream,
-        default_stream=torch.accelerator.current_stream,
+        current_stream=lambda device=None: torch.accelerator.current_stream(device),
+        default_stream=lambda device=None: torch.accelerator.current_stream(device),
         set_stream=lambda stream: None,
     )
+    if LIKE_MPS:
+        importlib.import_module("torch._dynamo")  # which looks it up
+        del torch.cuda.set_device

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, WeightedRandomSampler
 
-from ..base.randomness import derive_seed, get_random_state, private_random_state, set_random_state
+from ..base.randomness import OwnRandomState, derive_seed, private_random_state
 from ..base.torch_private import reads_as_torch_does, stop_loader_workers
 from ..base.world import World
 from . import plan as plans
@@ -268,15 +268,14 @@ class StreamShard(Shard):
 
     def _groups(self, skip: int) -> Iterator[list[Any]]:
         """One step's batches at a time, read under a random state that the model does not disturb."""
-        with private_random_state(derive_seed(self._order_seed(), self.own and self.world.rank)):
+        random_state = OwnRandomState(derive_seed(self._order_seed(), self.own and self.world.rank))
+        with random_state.in_force():
             self.reading = start_reading(self.source)
             batches = islice(self.reading, skip, None)
-            random_state = get_random_state()
         while True:
-            with private_random_state():
-                set_random_state(random_state)
+            with random_state.in_force():
                 group = list(islice(batches, self.readers))
-                random_state = get_random_state()
+            random_state.drop_unused_accelerators()
             if len(group) < (self.readers if self.drops_last else 1):
                 return
             yield group

@@ -3,10 +3,11 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import IterableDataset
 
 from learnlite import Checkpoint
 from tests.gpus import require_gpus
-from tests.support import On, close, learner, net, raising, weights
+from tests.support import On, Seen, close, items, learner, net, raising, weights
 
 pytestmark = pytest.mark.gpu
 WAYS = {
@@ -62,3 +63,33 @@ def test_replicas_draw_different_numbers():
 
     first, second = learner(valid=4, model=Noise(1, 1)).to_parallel([0, 1]).get_preds()[0].split(2)
     assert not torch.equal(first, second)
+
+
+class Stream(IterableDataset):
+    def __init__(self, order):
+        self.order = order
+
+    def __iter__(self):
+        return (items(24)[i] for i in self.order())
+
+
+def test_a_stream_resets_no_gpu_generator_for_each_batch(monkeypatch):
+    def resets(bs):
+        calls, set_state = [], torch.cuda.set_rng_state
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.cuda, "set_rng_state", lambda *arguments: calls.append(set_state(*arguments)))
+            learner(Stream(lambda: range(24)), None, bs).fit(1)
+        return len(calls)
+
+    assert resets(2) == resets(12) > 0
+
+
+def test_a_stream_that_draws_on_the_gpu_is_the_same_on_all_ranks():
+    require_gpus(2)
+
+    def seen_by(spread, bs):
+        stream = Stream(lambda: (int(torch.randint(24, (), device="cuda")) for _ in range(24)))
+        spread(learner(stream, None, bs, net(nn.Dropout()), callbacks=[seen := Seen()])).fit(1)
+        return torch.cat([x for x, _ in seen.global_batches()])
+
+    close(seen_by(lambda learn: learn.to_distributed([0, 1]), 2), seen_by(lambda learn: learn, 4), 0)

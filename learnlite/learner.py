@@ -37,7 +37,7 @@ from .loop.run import Run
 from .loop.state import Kind, State
 from .loop.steps import ComputeLoss, OptFunc, Step, first_loss
 from .loop.strategy import Strategy
-from .workers.learners import run_learner_on_workers, with_patches
+from .workers.learners import run_learner_on_workers, unpark_learner, with_patches
 from .workers.template import warm_up
 
 T = TypeVar("T")
@@ -396,6 +396,8 @@ class Learner:
         if isinstance(trainer, DistributedTrainer) and not self.at_work and (gpus := trainer.ranks_to_start()):
             patched = with_patches(Learner, _UNPATCHED, partial(work, callbacks))
             return run_learner_on_workers(self, callbacks, patched, gpus, trainer.timeout)
+        if not self.at_work:
+            unpark_learner(self, callbacks, self.device)
         return work(callbacks)
 
     @contextmanager

@@ -8,13 +8,11 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar
 
-import torch
-
-from ..base.device import check_gpu
+from ..base.device import check_gpu, gpu, gpu_count
 from ..base.signals import handling
 from ..distributed.comm.world import DEFAULT_TIMEOUT
 from ..distributed.launch import group
-from ..distributed.launch.launchers import LOOPBACK, Launch
+from ..distributed.launch.launchers import LOOPBACK, Launch, require_groups
 from .environment import Environment
 from .pool import Pool
 from .rank import Task
@@ -40,7 +38,8 @@ def launch(
     host, _, port = (master or LOOPBACK).partition(":")
     if (nnodes > 1 and not master) or not (port or "0").isdecimal():
         raise ValueError(f'With several nodes, pass master="host:port", the address of node 0; got {master!r}.')
-    gpus: list[int | None] = [i if torch.cuda.is_available() else None for i in range(nprocs)]
+    require_groups()
+    gpus: list[int | None] = [i if gpu_count() else None for i in range(nprocs)]
     check_gpu(nprocs - 1)
     launches = [
         Launch("launch", node_rank * nprocs + i, nnodes * nprocs, i, host, int(port or 29500), one_node=nnodes == 1)
@@ -84,7 +83,7 @@ def _run(
     with ExitStack() as stack:
         pool = Pool(stack, timeout)
         file, path = pool.new_file()
-        serializer = Serializer(file)
+        serializer = Serializer(file, unparking=bool(mutable))
         try:
             serializer.dump((work, mutable))
         except (
@@ -102,9 +101,9 @@ def _run(
         kept = kept + serializer.code
         serializer.dump(kept)
         # NCCL refuses two ranks on one GPU.
-        backend = "gloo" if None in gpus or len(set(gpus)) < len(gpus) else group.default_backend(torch.device("cuda"))
+        backend = "gloo" if None in gpus or len(set(gpus)) < len(gpus) else group.default_backend(gpu(0))
         shared = backend, Environment(), path, serializer.finish()
-        pool.start([Task(launch, len(gpus), gpu, *shared) for launch, gpu in zip(launches, gpus)])
+        pool.start([Task(launch, len(gpus), index, *shared) for launch, index in zip(launches, gpus)])
 
         received: list[int] = []
         for number in signal.SIGINT, signal.SIGTERM:

@@ -2,11 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
+import torch
+
+from ..base.device import CPU, is_gpu
 from ..data.plan import generators, sampler_chain
 from ..loop.callback import Callback
+from . import parked
 from .launch import run_on_workers
+from .write_back import find_objects
 
 if TYPE_CHECKING:
     from ..learner import Learner
@@ -18,12 +23,29 @@ def run_learner_on_workers(
     learn: "Learner", callbacks: Sequence[Callback], work: Callable[[], T], gpus: Sequence[int | None], timeout: float
 ) -> T:
     """Rank 0's result of `work`. The learner, its callbacks and its samplers are written back; its data is not."""
+    roots, fixed = _state_of(learn, callbacks)
+    named = {"learn": learn, **{type(each).__name__: each for each in callbacks}, "The call": work}
+    home = next((p.device for p in learn.model.parameters()), CPU)
+    try:
+        return run_on_workers(work, gpus, named, roots, fixed, timeout)
+    finally:
+        unpark_learner(learn, callbacks, home)  # a model that was on a GPU is there whole again
+
+
+def unpark_learner(learn: "Learner", callbacks: Sequence[Callback], device: torch.device) -> None:
+    """Move to `device` whatever ranks have left on their GPUs, if it is a GPU."""
+    if parked.anything_parked and is_gpu(device):
+        mutable, _ = find_objects(*_state_of(learn, callbacks))
+        parked.unpark([each for each in mutable if isinstance(each, torch.Tensor)], device)
+
+
+def _state_of(learn: "Learner", callbacks: Sequence[Callback]) -> tuple[list[Any], list[Any]]:
+    """What is written back, and the parts of it that are not."""
     data = learn.data
     loaders = [data.train_dl, data.valid_dl]
     samplers = [part for loader in loaders for part in (*generators(loader), *sampler_chain(loader))]
     fixed = [each for each in (learn.world, *loaders, data.test_dl, data.train_ds, data.valid_ds) if each is not None]
-    named = {"learn": learn, **{type(each).__name__: each for each in callbacks}, "The call": work}
-    return run_on_workers(work, gpus, named, [learn, *callbacks, *samplers], fixed, timeout)
+    return [learn, *callbacks, *samplers], fixed
 
 
 def with_patches(kind: type, unpatched: dict[str, object], work: Callable[[], T]) -> Callable[[], T]:

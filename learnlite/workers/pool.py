@@ -70,7 +70,11 @@ class Worker:
             return RankFailure(f"Rank {self.rank} ended, and so did the process that started it.")
         if code >= 0:
             return RankFailure(f"Rank {self.rank} exited with code {code}.")
-        hint = " The system does that when memory runs out; try a smaller batch." if -code == signal.SIGKILL else ""
+        hint = ""
+        if -code == signal.SIGKILL:
+            hint = " The system does that when memory runs out; try a smaller batch."
+        elif -code == signal.SIGABRT and self.task.backend == "nccl":
+            hint = " NCCL does that when a wait for another rank times out; its message is on the standard error."
         return RankFailure(f"Rank {self.rank} was killed by {signal.Signals(-code).name} (signal {-code}).{hint}")
 
 
@@ -126,7 +130,7 @@ class Pool:
                     return
 
     def fetch(self, worker: Worker) -> tuple[str, int] | None:
-        """Have a rank write its result and state; None if it dies first."""
+        """Have a rank write its result and state; None if it dies first, or cannot after a failure."""
         _, path = self.new_file()
         worker.expect("sending its state back", self.timeout)
         with suppress(OSError):
@@ -135,7 +139,7 @@ class Pool:
             self.listen()
         worker.watch = worker.watch if worker.dead else None
         start, failure = worker.state or (None, None)
-        if failure:
+        if failure and not self.failed:  # else the first error is the one to show: it may have spoiled this GPU
             raise TypeError(f"Rank {worker.rank}'s result cannot be sent back: {failure.message}")
         return None if start is None else (path, start)
 

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from ..base.torch_private import gradient_hooks
+from .parked import is_parked, park
 
 MAPPED_FROM = 2**20
 """Smaller blocks are copied on arrival, and so stay resizable."""
@@ -25,10 +26,13 @@ PLAIN_TENSORS = (Tensor, nn.Parameter)
 
 
 class Serializer(cloudpickle.Pickler):
-    """Writes blocks of memory to `file` as they are met, and keeps the pickle itself apart."""
+    """Writes blocks of memory to `file` as they are met, and keeps the pickle itself apart.
 
-    def __init__(self, file: IO[bytes] | None) -> None:
-        self.file, self.buffer = file, io.BytesIO()
+    With `unparking`, parked tensors count as being on a GPU.
+    """
+
+    def __init__(self, file: IO[bytes] | None, unparking: bool = False) -> None:
+        self.file, self.buffer, self.unparking = file, io.BytesIO(), unparking
         self.blocks: dict[tuple[Any, ...], _Block] = {}
         self.code: list[Any] = []  # every function and class met
         super().__init__(self.buffer, protocol=5)
@@ -51,9 +55,8 @@ class Serializer(cloudpickle.Pickler):
             data = obj.detach().resolve_conj().resolve_neg()
             storage = data.untyped_storage()
             raw = torch.empty(0, dtype=torch.uint8, device=data.device).set_(storage)
-            block = self._block(
-                (data.device, storage.data_ptr(), len(raw)), raw, lambda: raw.cpu().numpy(), data.is_cuda
-            )
+            on_gpu = not data.is_cpu or (self.unparking and is_parked(data))
+            block = self._block((data.device, storage.data_ptr(), len(raw)), raw, lambda: raw.cpu().numpy(), on_gpu)
             layout: Any = data.storage_offset(), tuple(data.shape), data.stride()
             arguments = block, data.dtype, layout, obj.requires_grad and obj.is_leaf, kind is nn.Parameter
             extras = vars(obj), gradient_hooks(obj)
@@ -71,6 +74,8 @@ class Serializer(cloudpickle.Pickler):
             return marshal.loads, (marshal.dumps(obj),)
         if isinstance(obj, types.ModuleType) and kind is not types.ModuleType and sys.modules.get(obj.__name__) is obj:
             return importlib.import_module, (obj.__name__,)  # cloudpickle knows no subclass, such as cudnn's
+        if kind is torch.device and obj.type not in ("cpu", "meta"):
+            return _read_device, (str(obj),)
         if kind is _Block:
             return _read_block, (obj.start, obj.size, obj.on_gpu)
         if isinstance(obj, torch.optim.Optimizer) or _is_parametrized(obj):
@@ -104,22 +109,36 @@ class _Block:
 
 
 class Deserializer(pickle.Unpickler):
-    """Reads what a `Serializer` wrote. GPU tensors arrive on `device`; with `copy`, nothing stays mapped."""
+    """Reads what a `Serializer` wrote.
 
-    def __init__(self, path: str, start: int, device: torch.device, copy: bool = False) -> None:
+    On a rank, every GPU of the sender stands for that rank's `device`. With None, this is the caller: GPU tensors
+    are parked, and nothing stays mapped.
+    """
+
+    def __init__(self, path: str, start: int, device: torch.device | None) -> None:
         with open(path, "rb") as file:
             self.memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)  # writes stay in this process
-        self.device, self.copy = device, copy
+        self.device = device
         super().__init__(io.BytesIO(self.memory[start:]))
 
     def find_class(self, module: str, name: str) -> Any:
-        return self._read_block if (module, name) == (__name__, "_read_block") else super().find_class(module, name)
+        if module == __name__ and name in ("_read_block", "_read_device"):
+            return getattr(self, name)
+        return super().find_class(module, name)
 
     def _read_block(self, start: int, size: int, on_gpu: bool) -> Tensor:
-        if not size:
-            return torch.empty(0, dtype=torch.uint8, device=self.device if on_gpu else "cpu")
-        block = torch.frombuffer(self.memory, dtype=torch.uint8, count=size, offset=start)
-        return block.to(self.device if on_gpu else "cpu", copy=self.copy or size < MAPPED_FROM)
+        block = torch.empty(0, dtype=torch.uint8)
+        if size:
+            block = torch.frombuffer(self.memory, dtype=torch.uint8, count=size, offset=start)
+        if self.device is not None:
+            return block.to(self.device if on_gpu else "cpu", copy=size < MAPPED_FROM)
+        block = block.clone()
+        if on_gpu:
+            park(block)
+        return block
+
+    def _read_device(self, name: str) -> torch.device:
+        return torch.device(name if self.device is None else str(self.device))
 
 
 def state_of(obj: Any) -> dict[str, Any]:
@@ -135,6 +154,10 @@ def _is_parametrized(obj: Any) -> bool:
 
 
 def _read_block(start: int, size: int, on_gpu: bool) -> Tensor:
+    raise pickle.UnpicklingError("Only a Deserializer can read this pickle.")
+
+
+def _read_device(name: str) -> torch.device:
     raise pickle.UnpicklingError("Only a Deserializer can read this pickle.")
 
 

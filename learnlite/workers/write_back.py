@@ -16,10 +16,11 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from ..loop.callback import Callback
+from .parked import is_parked, park
 from .serialize import PLAIN_TENSORS, Deserializer, Serializer, state_of
 
 ATOMS = (type(None), bool, int, float, complex, str, bytes)
-UNCHANGING = (type, types.FunctionType, types.ModuleType, Dataset, DataLoader)
+UNCHANGING = (type, types.FunctionType, types.ModuleType, torch.device, Dataset, DataLoader)
 """Sent, and never taken back."""
 
 
@@ -108,7 +109,7 @@ def write_back(path: str, start: int, mutable: list[Any], kept: list[Any]) -> An
         def persistent_load(self, place: int) -> Any:
             return originals[place]
 
-    result, contents = Receiver(path, start, torch.device("cpu"), copy=True).load()
+    result, contents = Receiver(path, start, None).load()
     for obj, content in zip(mutable, contents):
         if content is not None:
             _refill(obj, content)
@@ -134,6 +135,8 @@ def _refill(obj: Any, content: Any) -> None:
             obj.detach().copy_(data)
         else:
             obj.data = data.to(obj.device)
+        if obj.is_cpu and is_parked(data):
+            park(obj)
         if obj.is_leaf:
             obj.requires_grad = requires_grad
     elif isinstance(obj, np.ndarray):

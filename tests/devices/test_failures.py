@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from learnlite import RankFailure, launch, rank_distrib
 from tests.gpus import require_gpus
@@ -78,6 +78,17 @@ def test_the_cause_and_the_progress_come_home_within_10_s(callback, kind, messag
     close(learn.model, plain_loop(BATCHES[:2])[0])
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_device_side_assert_is_the_error_shown_and_the_other_ranks_progress_comes_home(rank):
+    x, y = items(40).tensors
+    y[16 + 4 * rank] = 7
+    learn = learner(TensorDataset(x, y)).to_distributed([0, 1])
+    with pytest.raises(RuntimeError, match=f"(?s)device-side assert.*rank {rank}") as caught:
+        learn.fit(1, 0.1)
+    assert "in fit" in str(caught.value.__cause__)
+    close(learn.model, plain_loop(BATCHES[:2])[0])
+
+
 def test_eight_ranks_are_released_and_fit_again():
     require_gpus(8)
 
@@ -114,7 +125,7 @@ def test_an_error_does_not_spoil_the_update_that_the_gpus_are_still_making():
 def test_the_timeout_reaches_nccl():
     stuck = reading(world_sum, lambda: time.sleep(600))
     began = time.monotonic()
-    with pytest.raises(RankFailure, match="Rank [01] "):
+    with pytest.raises(RankFailure, match="Rank 0 was killed by SIGABRT.*NCCL.*times out"):
         launch(lambda: learner(40).to_distributed(timeout=2).fit(1, callbacks=[stuck]), 2)
     assert time.monotonic() - began < 30
 

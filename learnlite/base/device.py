@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 
 CPU = torch.device("cpu")
+FUSING_DEVICES = "cpu", "cuda"
+"""The kinds on which every supported torch has fused Adam and SGD."""
 _in_use: list[torch.device] = []
 
 
@@ -28,6 +30,11 @@ def gpu_count() -> int:
 def is_gpu(device: torch.device) -> bool:
     """Whether `device` is of a kind that ranks can be spread over."""
     return device.type != "cpu" and hasattr(_module(device), "set_device")
+
+
+def is_lone_accelerator(device: torch.device) -> bool:
+    """Whether `device` is an accelerator that only one rank can use, as MPS is."""
+    return device.type != "cpu" and not is_gpu(device)
 
 
 def gpu(index: int) -> torch.device:

@@ -11,19 +11,20 @@ import torch
 import torch.distributed as dist
 from fastcore.basics import listify
 
-from ..base.device import check_gpu
+from ..base import device as devices
 from ..base.output import say
 from ..base.torch_private import DDP_OPTIONS
+from ..base.world import World
 from ..data.shard import Shard
 from ..loop.callback import Callback, LearnerCallback
 from ..loop.events import suggest
 from ..loop.state import Kind, State
 from ..loop.strategy import Strategy
-from .comm.world import DEFAULT_TIMEOUT, joined
+from .comm.world import DEFAULT_TIMEOUT, GroupWorld
 from .ddp import DistributedStrategy
 from .launch import group
-from .launch.launchers import detect
-from .launch.rendezvous import meet
+from .launch.launchers import has_groups, require_groups
+from .launch.placement import agree_on_gpu, select_likely_gpu
 from .launch.threads import shared_cores
 from .sameness import start_equal
 from .sync_bn import synchronised
@@ -93,12 +94,12 @@ class DistributedTrainer(Trainer):
         for name in ddp_kwargs.keys() - DDP_OPTIONS.keys():
             known = ["nprocs", "sync_bn", "shared_memory", "timeout", "cache_dir", *DDP_OPTIONS]
             raise TypeError(f"Neither to_distributed nor DDP has an option {name!r}. {suggest(name, known)}")
-        self.on_gpu = torch.cuda.is_available() and (bool(gpus) or learn.device.type == "cuda")
+        self.on_gpu = devices.gpu_count() > 0 and (bool(gpus) or devices.is_gpu(learn.device))
         if not group.in_launch():  # a launcher may show each rank other GPUs
             for gpu in gpus:
-                check_gpu(gpu)
+                devices.check_gpu(gpu)
             if self.on_gpu and nprocs and not gpus:
-                check_gpu(nprocs - 1)
+                devices.check_gpu(nprocs - 1)
         if gpus and not self.on_gpu and group.rank_distrib() == 0:
             warnings.warn("CUDA is not available, so the GPU ids stand for CPU ranks over gloo.", stacklevel=3)
         super().__init__(learn)
@@ -107,39 +108,54 @@ class DistributedTrainer(Trainer):
             self.nprocs = len(gpus)
         self.sync_bn, self.shared_memory, self.ddp_kwargs = sync_bn, shared_memory, ddp_kwargs
         self.timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else float(timeout)
+        self.current_before = devices.current_gpu()
+        if self.ranks_to_start() or group.num_distrib() > 1:
+            require_groups()
+        if self.on_gpu and not self.ranks_to_start():  # a `.cuda()` from here on must mean this rank's GPU
+            select_likely_gpu(self._own_gpu(), learn.device)
 
     def ranks_to_start(self) -> list[int | None]:
         """The GPU (None for the CPU) of each rank to start. Empty if the work runs in this process."""
-        if group.in_launch():
+        if group.in_launch() or (self.nprocs == 1 and not has_groups()):
             return []
         if self.nprocs:
             count = self.nprocs
-        elif self.on_gpu and not self.gpus and torch.cuda.device_count() > 1:
-            count = torch.cuda.device_count()
+        elif self.on_gpu and not self.gpus and devices.gpu_count() > 1:
+            count = devices.gpu_count()
         else:
             return []
-        return list(self.gpus or range(count)) if self.on_gpu else [None] * count
+        if not self.on_gpu:
+            return [None] * count
+        return list(self.gpus or devices.gpu_ids_from(self.learn.device, count))
 
-    def join(self) -> torch.device:
-        """Select this rank's device, and join the launcher's group if there is one."""
-        device = group.choose_gpu(self._own_gpu()) if self.on_gpu else torch.device("cpu")
-        if not dist.is_initialized() and (launch := detect()):
-            group.join(launch, meet(launch), group.default_backend(device))
-        return device
+    def join(self) -> None:
+        """Join the launcher's group, if there is one."""
+        group.join_launcher(self._backend())
 
     @contextmanager
     def strategy(self, state: State) -> Iterator[Strategy]:
         learn, fitting = self.learn, state.kind is Kind.FIT
-        learn.device = self.join()  # where the model stays afterwards
+        lone_device = not self.on_gpu and devices.is_lone_accelerator(learn.device)
+        if group.num_distrib() < 2 and (lone_device or not has_groups()):  # no group can serve it, and none is needed
+            if self.on_gpu and self.gpus:
+                learn.device = group.choose_gpu(self.gpus[0])
+            yield Strategy(learn, World(learn.device))
+            return
+        self.join()
         with ExitStack() as stack:
-            if not dist.is_initialized():
-                stack.enter_context(group.group_of_one(learn.device))
-                if fitting and self.gpus:
-                    say(
-                        f"Training as one rank, on {learn.device}. "
-                        "For more, pass a list of GPU ids or nprocs, or use torchrun."
-                    )
-            world = stack.enter_context(joined(learn.device, self.shared_memory, self.timeout))
+            if lone_device:  # several ranks can only share the CPU, so the model visits it
+                stack.callback(self._return_to, learn.device)
+            alone = not dist.is_initialized()
+            if alone:
+                stack.enter_context(group.group_of_one(self._backend()))
+            world = stack.enter_context(group.open_world(self.shared_memory, self.timeout))
+            learn.device = self._choose_device(world)  # where the model stays afterwards
+            world.use(learn.device)
+            if fitting and alone and self.gpus:
+                say(
+                    f"Training as one rank, on {learn.device}. "
+                    "For more, pass a list of GPU ids or nprocs, or use torchrun."
+                )
             if fitting and world.rank == 0 and self.nprocs not in (None, world.size, len(world.neighbours)):
                 say(
                     f"Joining the launcher's {world.size} rank(s), not the {self.nprocs} that to_distributed asked for."
@@ -170,6 +186,19 @@ class DistributedTrainer(Trainer):
         super().on_train_end()
         if exception is None:
             self.learn.current_run.strategy.check_replicas()
+
+    def _backend(self) -> str:
+        return group.default_backend(devices.gpu(0) if self.on_gpu else devices.CPU)
+
+    def _choose_device(self, world: GroupWorld) -> torch.device:
+        if not self.on_gpu:
+            return devices.CPU
+        agreed, own = agree_on_gpu(world, self.learn.device, self.current_before), self._own_gpu()
+        return group.choose_gpu(agreed if own is None else own)
+
+    def _return_to(self, device: torch.device) -> None:
+        self.learn.device = device
+        Strategy(self.learn, World(device)).place()
 
     def _own_gpu(self) -> int | None:
         """The GPU that was asked for on behalf of this rank, if any."""

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
+from ..base.device import FUSING_DEVICES
 from ..base.torch_private import fused_adam_step
 from .groups import parameters_of
 
@@ -18,7 +19,7 @@ def is_left_open(opt: Optimizer) -> bool:
 
 def choose_kernels(opt: Optimizer) -> None:
     """Fuse if that is safe for the parameters as they are now."""
-    devices = ("cpu",) if isinstance(opt, Adagrad) else ("cpu", "cuda")
+    devices = ("cpu",) if isinstance(opt, Adagrad) else FUSING_DEVICES
     # Fused kernels reject complex numbers, and fused SGD silently skips half-precision updates.
     safe = not opt.defaults.get("differentiable") and all(
         type(p) is nn.Parameter

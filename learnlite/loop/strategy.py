@@ -32,9 +32,15 @@ class Strategy:
         return {name: part for name, part in parts.items() if isinstance(part, nn.Module)}
 
     def place(self) -> None:
-        """Move the model, the loss and the optimizers' state to this rank's device."""
-        for module in self.modules().values():
-            module.to(self.world.device)
+        """Move the model, the other modules that see a batch, and the optimizers' state to this rank's device."""
+        learn = self.learn
+        metrics = [
+            each for each in learn.metrics if not hasattr(each, "compute")
+        ]  # a pass copies those of torchmetrics
+        others = [learn.compute_loss, *learn.data.transforms(train=True), *learn.data.transforms(train=False), *metrics]
+        for part in *self.modules().values(), *others:
+            if isinstance(module := getattr(part, "__self__", part), nn.Module):
+                module.to(self.world.device)
         self.learn.optimizers.place()
 
     def wrap(self) -> None:

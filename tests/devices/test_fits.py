@@ -41,6 +41,22 @@ def test_sync_bn_equals_one_process(n):
     assert type(model[1]) is nn.BatchNorm1d
 
 
+def test_sync_bn_in_bf16_with_an_idle_rank_equals_one_process():
+    require_gpus(2)
+    x, y = items(17).tensors  # the last item leaves rank 1 idle
+
+    def model_after(spread, bs):
+        loader = DataLoader(TensorDataset(x.float().view(17, 1, 4).expand(17, 3, 4), y), bs)
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.BatchNorm1d(3), nn.Flatten(), nn.Linear(12, 3))
+        return trained(lambda learn: spread(learn.to_bf16()), train=list(loader), valid=None, model=model)
+
+    spread = model_after(lambda learn: learn.to_distributed([0, 1], sync_bn=True), 4)
+    alone = model_after(lambda learn: learn, 8)
+    close(spread, alone, 0.02)
+    close(spread[0].running_var, alone[0].running_var, 1e-5)
+
+
 def test_data_parallel():
     close(trained(lambda learn: learn.to_parallel([0, torch.cuda.device_count() - 1]), bs=5), expected(5))
 

@@ -164,13 +164,13 @@ def _leave_at_exit() -> None:
 
 
 @contextmanager
-def group_of_one(device: torch.device) -> Iterator[None]:
+def group_of_one(backend: str) -> Iterator[None]:
     """A default group that holds this process alone, for the length of a block."""
     unset = [name for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if name not in os.environ]
     os.environ.update(dict.fromkeys(unset, loopback_interface()))
     hook = sys.excepthook  # torch wraps it anew for each group
     try:
-        dist.init_process_group(default_backend(device), store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         _routed.add(dist.group.WORLD)
         yield
     finally:

@@ -5,7 +5,6 @@ import pytest
 
 from learnlite import launch
 from tests import gpu_run, support
-from tests.gpus import require_gpus
 from tests.support import finish, require, require_programs, run, start
 
 
@@ -44,7 +43,6 @@ def launched(request):
     shared = request.param.endswith("memory")
 
     def run(job, ranks=2):
-        require_gpus(ranks)
         return launch(lambda: job(lambda learn, **more: learn.to_distributed(shared_memory=shared, **more)), ranks)
 
     return run
@@ -56,8 +54,6 @@ def everywhere(request):
     shared = request.param.endswith("memory")
 
     def run(job, ranks=2):
-        require_gpus(ranks)
-
         def spread(learn, **more):
             return learn.to_distributed(nprocs=ranks, shared_memory=shared, **more)
 

@@ -47,5 +47,16 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(belongs, items)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A test that starts more ranks than this machine has GPUs is skipped."""
+    try:
+        return (yield)
+    except ValueError as error:
+        if str(error).startswith("There is no GPU") and 0 < torch.cuda.device_count() < 8:
+            pytest.skip("needs more GPUs")
+        raise
+
+
 def pytest_runtest_setup(item):
     support.require(MISSING not in item.config.stash, item.config.stash.get(MISSING, ""))

@@ -32,6 +32,8 @@ from tests.loaders.test_shard import Continuing, Numbers, Rows, Stream
 from tests.stored_jobs import scheduled_job
 from tests.support import ROOT, On, Seen, close, items, learner, net, raising, script, torchrun, weights
 
+pytestmark = pytest.mark.any_device
+
 
 class Augmented(TensorDataset):
     def __getitem__(self, i):
@@ -71,6 +73,7 @@ def test_resume_after_kill_is_bit_for_bit(everywhere, workers):
     assert len(list(Path("broken").rglob("*.pth"))) == 3
 
 
+@pytest.mark.cpu_only("it takes a hundred launches")
 def test_kills_at_random_moments_always_resume_to_the_same_result():
     def job(path, delay=None, victim=None):
         # The timer starts with the fit, and fires wherever the rank then is: in a save, an exchange, ….
@@ -299,6 +302,7 @@ def test_a_checkpoint_of_format_1_still_resumes():
     assert len(seen.steps) == 1
 
 
+@pytest.mark.cpu_only("its dropout was drawn on the CPU")
 def test_a_checkpoint_of_format_1_resumes_its_schedule_random_draws_and_kept_gradients():
     shutil.copytree(ROOT / "tests/data/format-1/scheduled", "old")
     resumed, whole = scheduled_job("old", seen := Seen()), scheduled_job("new")

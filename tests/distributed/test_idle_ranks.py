@@ -7,6 +7,8 @@ from torch.utils.data import DataLoader
 
 from tests.support import On, close, items, learner, net, plain_loop
 
+pytestmark = pytest.mark.any_device
+
 
 class Counting(nn.Module):
     def __init__(self):

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from learnlite import Accumulate, Callback, RankFailure, rank_distrib
 from tests.support import On, close, items, learner, net, plain_loop, raising, weights
 
+pytestmark = pytest.mark.any_device
 BATCHES = list(DataLoader(items(23), 8))
 
 
@@ -181,6 +182,7 @@ def test_two_forwards_through_batchnorm(everywhere):
     assert sum(losses[-3:]) < sum(losses[:3])
 
 
+@pytest.mark.cpu_only("simulated GPUs have no sparse tensors")
 def test_sparse_gradients_and_parameters_outside_the_model(everywhere):
     data = TensorDataset(torch.arange(13) % 5, items(13).tensors[1])
 

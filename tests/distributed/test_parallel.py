@@ -12,7 +12,7 @@ from tests.loaders.test_shard import Continuing, Rows
 from tests.support import On, close, items, learner, net, plain_loop
 
 CPU = torch.device("cpu")
-pytestmark = pytest.mark.filterwarnings("ignore:CUDA is not available")
+pytestmark = [pytest.mark.any_device, pytest.mark.filterwarnings("ignore:CUDA is not available")]
 
 
 def test_it_wraps_trains_and_replaces_the_other_trainer():

@@ -8,6 +8,8 @@ from torch.utils.data import DataLoader
 
 from tests.support import SGD, close, items, learner, net
 
+pytestmark = pytest.mark.any_device
+
 
 class Recompute(torch.autograd.Function):
     """Checkpointing as other libraries write it."""

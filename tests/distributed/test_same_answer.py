@@ -14,8 +14,9 @@ from learnlite import Accumulate, Mean, Sum, WholeSet, accuracy, launch, perplex
 from learnlite.distributed.comm.world import GroupWorld
 from learnlite.loop import gradients
 from learnlite.scores import losses
-from tests.support import On, Seen, close, items, learner, net, plain_loop, weights
+from tests.support import DEVICE, On, Seen, close, items, learner, net, plain_loop, weights
 
+pytestmark = pytest.mark.any_device
 CLASS_WEIGHTS = torch.tensor([0.2, 1.0, 3.0]).double()
 
 
@@ -28,9 +29,11 @@ LOSSES = {
     "plain": F.cross_entropy,
     "weighted module": nn.CrossEntropyLoss(CLASS_WEIGHTS),
     "ignoring partial": partial(F.cross_entropy, ignore_index=0),
-    "weighted, ignoring nll in a lambda": lambda o, t: F.nll_loss(o.log_softmax(1), t, CLASS_WEIGHTS, ignore_index=1),
+    "weighted, ignoring nll in a lambda": lambda o, t: F.nll_loss(
+        o.log_softmax(1), t, CLASS_WEIGHTS.to(o), ignore_index=1
+    ),
     "smoothed": nn.CrossEntropyLoss(label_smoothing=0.1, ignore_index=2),
-    "scaled": lambda o, t: 0.5 * F.cross_entropy(o, t, CLASS_WEIGHTS).mean() / 2,
+    "scaled": lambda o, t: 0.5 * F.cross_entropy(o, t, CLASS_WEIGHTS.to(o)).mean() / 2,
     "summed": nn.CrossEntropyLoss(reduction="sum"),
     "own count": masked,
     "own sum": lambda o, t: Sum((o**2).sum() / 10),
@@ -282,7 +285,7 @@ def test_numbers_that_stay_on_the_device(launched):
     close(recorded, merged)
 
 
-@pytest.mark.parametrize("case", range(40))
+@pytest.mark.parametrize("case", range(40 if DEVICE == "cpu" else 10))
 def test_random_jobs_equal_a_plain_loop(case):
     draw = random.Random(case)
     ranks, bs, every = draw.randint(1, 4), draw.randint(1, 5), draw.choice([1, 1, 2, 3])

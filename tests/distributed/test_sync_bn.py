@@ -12,6 +12,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from learnlite import Sum, launch
 from tests.support import On, close, items, learner, net, plain_loop, weights
 
+pytestmark = pytest.mark.any_device
+
 
 class NormAct(nn.BatchNorm1d):
     """As timm's: its own call of `batch_norm`, and more after it."""
@@ -95,7 +97,7 @@ def test_one_rank_may_validate_or_call_a_copy_alone():
 
     def alone(learn, _):
         learn.losses = learn.validate(DataLoader(items(4), 4), local=True)
-        learn.losses.append(F.cross_entropy(copy.deepcopy(learn.model)(x), y).item())
+        learn.losses.append(F.cross_entropy(copy.deepcopy(learn.model)(x.to(learn.device)).cpu(), y).item())
 
     x, y = items(4).tensors
     learn = learner(model=build(), callbacks=[On(rank=0, epoch_end=alone)]).to_distributed(nprocs=2, sync_bn=True)

@@ -10,7 +10,7 @@ from torch import nn
 
 from tests.support import On, close, items, learner, net
 
-pytestmark = pytest.mark.filterwarnings("ignore:CUDA is not available")
+pytestmark = [pytest.mark.any_device, pytest.mark.filterwarnings("ignore:CUDA is not available")]
 
 
 def look_at_model(spread):
@@ -54,7 +54,7 @@ def validate_another_model(spread):
     for options in {}, {"compute_loss": compute_loss}:
         callbacks = [On(validate_begin=swap, validate_end=swap), On(epoch_end=validate_locally)]
         learn = spread(learner(callbacks=callbacks, **options))
-        learn.other = net(seed=1)
+        learn.other = net(seed=1).to(learn.device)
         learn.fit(1, 0.1)
         assert type(learn.model) is nn.Sequential
         scores += learn.recorder.val_losses + learn.local

@@ -9,6 +9,9 @@ import psutil
 import pytest
 from jupyter_client.manager import start_new_kernel
 
+from tests.gpus import require_gpus
+
+pytestmark = pytest.mark.any_device
 SETUP = """
 import collections, os, time, warnings, torch
 import torch.nn.functional as F
@@ -39,7 +42,8 @@ class Count(Callback):
 model, count = Net(2, 2), Count()
 data = DataBunch.create(Points(), Points(), bs=4, collate_fn=collate, num_workers=1)
 metrics = [lambda o, t: o.mean()]
-learn = Learner(data, model, loss_func=F.cross_entropy, metrics=metrics, callbacks=[count], device="cpu")
+device = os.environ["LEARNLITE_TEST_DEVICE"]
+learn = Learner(data, model, loss_func=F.cross_entropy, metrics=metrics, callbacks=[count], device=device)
 learn.to_distributed(nprocs=2)
 """
 
@@ -78,6 +82,7 @@ class Kernel:
 
 @pytest.fixture
 def kernel():
+    require_gpus(2)
     kernel = Kernel()
     yield kernel
     kernel.client.stop_channels()

@@ -19,6 +19,7 @@ from learnlite import Callback, Learner, RankFailure, launch, rank_distrib
 from learnlite.workers import template
 from tests.support import On, close, finish, items, learner, net, plain_loop, raising, run, script, start
 
+pytestmark = pytest.mark.any_device
 UNGUARDED = """
 import sys, torch, learnlite.workers.template as template
 from tests.support import learner

@@ -1,5 +1,6 @@
 """Saving, loading and resuming."""
 
+import multiprocessing
 import os
 import random
 import resource
@@ -26,6 +27,7 @@ from learnlite import (
     Schedule,
     accuracy,
     launch,
+    own_share,
     read_history,
 )
 from tests.loaders.test_shard import Continuing, Numbers, Rows, Stream
@@ -339,3 +341,13 @@ def test_sigterm_to_the_whole_process_group_saves_despite_loader_workers(stream)
     with pytest.raises(SystemExit, match="143"):
         launch(job, 1)
     assert [path.name for path in Path("models").rglob("*.pth")] == ["step-000000003.pth"]
+
+
+def test_spawned_loader_workers_that_persist_still_end_when_told():
+    loader = DataLoader(items(8), 4, num_workers=1, persistent_workers=True, multiprocessing_context="spawn")
+    before = set(multiprocessing.active_children())
+    learner(marked := own_share(loader), None, callbacks=[Checkpoint()]).fit(1)
+    (worker,) = set(multiprocessing.active_children()) - before
+    worker.terminate()  # as the interpreter does at exit
+    worker.join(30)
+    assert worker.exitcode == 0 and marked.worker_init_fn is None

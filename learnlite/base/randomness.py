@@ -41,6 +41,12 @@ def get_random_state(accelerators: Accelerators = None) -> dict[str, Any]:
     }
 
 
+def host_random_state() -> object:
+    """Something that changes whenever NumPy's or Python's global generator is drawn from."""
+    state: Any = np.random.get_state()
+    return state[1].tobytes(), state[2:], random.getstate()
+
+
 def set_random_state(state: dict[str, Any], accelerators: Accelerators = None) -> None:
     """Put back what `get_random_state` returned. Accelerators go by their order, as a resumed fit may have others."""
     torch.set_rng_state(state["torch"])

@@ -1,8 +1,9 @@
 """Every use of a private torch interface, so that a new torch release has one file to break."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import wraps
 from typing import Any, TypeVar
 from unittest import mock
@@ -12,9 +13,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Adam, AdamW
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
 from .swapping import swapped
+
+DispatchMode = TorchDispatchMode
+"""Sees every kernel that runs, also those inside torch's own functions."""
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 RunningNorm = nn.modules.batchnorm._NormBase
@@ -201,3 +206,34 @@ def reads_as_torch_does(loader: object) -> bool:
     """Whether this is a `DataLoader` that has replaced no part of how it iterates."""
     parts = "__iter__", "_get_iterator", "_index_sampler"
     return all(inspect.getattr_static(loader, name, None) is getattr(DataLoader, name) for name in parts)
+
+
+class Kernel:
+    """What is known of a kernel that a `DispatchMode` sees."""
+
+    def __init__(self, func: Any) -> None:
+        schema = func._schema
+        namespace, _, self.name = schema.name.partition("::")
+        self.parameters = [each.name for each in schema.arguments]
+        self.written = [each.name for each in schema.arguments if each.alias_info and each.alias_info.is_write]
+        self.is_collective = "c10d" in namespace
+        self.is_random = torch.Tag.nondeterministic_seeded in func.tags
+        self.makes_a_new_tensor = not any(each.alias_info for each in schema.returns)
+
+
+def restorer(tensor: Tensor) -> Callable[[], None]:
+    """A function that puts back the tensor's present values, such that autograd never learns that they changed."""
+    version = None if tensor.is_inference() else torch.autograd._unsafe_preserve_version_counter(tensor)
+    values = tensor.detach().clone()
+
+    def restore() -> None:
+        tensor.data.resize_as_(values).copy_(values)
+        if version is not None:
+            version.__exit__(None, None, None)
+
+    return restore
+
+
+def running_eagerly() -> AbstractContextManager[object]:
+    """Compiled code runs as plain Python for the length of a block. Nothing is imported for it."""
+    return torch.compiler.set_stance("force_eager") if PRELOADED in sys.modules else nullcontext()

@@ -1,6 +1,7 @@
 """The ranks that work together. One process is a world of one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -9,6 +10,13 @@ from torch import Tensor
 T = TypeVar("T")
 Number = float | Tensor
 """A float, or a scalar tensor that stays on its GPU so that the host need not wait for it."""
+
+
+_current: list["World"] = []
+
+
+class NeedsOtherRanks(RuntimeError):
+    """Code that runs on one rank alone has called the collective that the message names."""
 
 
 class World:
@@ -23,17 +31,31 @@ class World:
     local_rank = 0
     waited = 0.0
     standing_in = False  # this rank has run out of items, and its batch counts for nothing
+    sums_gradients = False  # `sum` or `gather_batch` has been part of a graph, so backward talks to the other ranks
     alone = False  # this rank calls the model without the others, so the model must not wait for them
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.asked_by: str | None = None  # "sum" or "gather_batch", whichever was called last
+        # Without other ranks, this turns a value of this rank's batch into what those two give.
+        self.over_all_ranks: Callable[[Any], Any] = _unchanged
+
+    @contextmanager
+    def as_current(self) -> Iterator[None]:
+        """Make this the world that `current_world` finds."""
+        _current.append(self)
+        try:
+            yield
+        finally:
+            _current.pop()
 
     def __repr__(self) -> str:
         return f"World(rank={self.rank}, size={self.size}, device='{self.device}')"
 
     def sum(self, value: Any) -> Any:
         """The sum over all ranks of a number, array or tensor. Gradients flow through it."""
-        return value
+        self.asked_by = "sum"
+        return self.over_all_ranks(value)
 
     def gather(self, value: T, what: str = "world.gather") -> list[T]:
         """Every rank's `value`, by rank. `what` names the wait in error messages."""
@@ -60,9 +82,13 @@ class World:
         """The bitwise or of `bits` over all ranks."""
         return bits
 
-    def sum_numbers(self, amounts: Sequence[Number], what: str) -> Sequence[Number]:
-        """Each of `amounts` summed over all ranks. The first stays on the host; no device is read."""
+    def sum_numbers(self, amounts: Sequence[Number], what: str, on_host: int = 1) -> Sequence[Number]:
+        """Each of `amounts` summed over all ranks. The first `on_host` are floats; no device is read."""
         return amounts
+
+    def add(self, flat: Tensor, scale: float = 1.0) -> Tensor:
+        """Overwrite a flat tensor with the sum over ranks of `scale` times it."""
+        return flat.mul_(scale)
 
     def fail(self, error: BaseException) -> BaseException:
         """Release the other ranks after `error`, and return the error to raise on this one."""
@@ -78,3 +104,12 @@ class World:
                         f"Ranks differ in {name}: {first.get(name)} on rank 0, "
                         f"{other.get(name)} on rank {rank}. {remedy}"
                     )
+
+
+def current_world() -> World | None:
+    """The world of the fit, `validate` or `get_preds` that is running."""
+    return _current[-1] if _current else None
+
+
+def _unchanged(value: T) -> T:
+    return value

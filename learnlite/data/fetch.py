@@ -95,6 +95,12 @@ class Fetcher:
             yield [column.index_select(0, picked) for column in columns]
 
 
+def load_items(loader: DataLoader[Any], keys: list[Any]) -> list[Any]:
+    """The items that `loader` would collate into the batch of these keys."""
+    in_bulk = getattr(loader.dataset, "__getitems__", None)
+    return list(in_bulk(keys)) if in_bulk else [loader.dataset[key] for key in keys]
+
+
 def _as_table(loader: DataLoader[Any], rows: np.ndarray) -> tuple[tuple[torch.Tensor, ...], np.ndarray] | None:
     """The tensors behind a loader and the rows to take, where indexing them gives just what it would."""
     if loader.collate_fn is not default_collate or loader.batch_sampler is None or loader.num_workers:

@@ -78,6 +78,10 @@ class Shard:
         """Whether the current step ends the pass. All ranks call this together."""
         raise NotImplementedError
 
+    def item_keys(self) -> np.ndarray | None:
+        """The current batch's indices, if the loader collates any list of them into a batch."""
+        return None if getattr(self.source, "batch_sampler", None) is None else self.keys
+
     def replay(self, epochs: range) -> None:
         """Bring a sampler that keeps its own random state to where these epochs would have left it."""
 

@@ -111,9 +111,8 @@ class DistributedStrategy(Strategy):
             self.source = self._first_rank(role != "absent", "the buffers")
         # The exchange can overlap backward only if an empty `grad` tells which parameters it did not reach.
         overlap = self.may_overlap and exchange and not anyone_idle and all(p.grad is None for p in self.synced)
-        if (
-            self.norms or self.world.sums_gradients
-        ):  # a rank that skips a head would send buckets and sums in another order
+        # A rank that skips a head would send buckets and sums in another order.
+        if self.norms or self.world.sums_gradients:
             overlap = False
         if overlap:
             self._arm()

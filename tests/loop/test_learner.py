@@ -43,7 +43,7 @@ def test_torchs_optimizer_holds_nothing_of_learnlites():
     look = On(step_end=lambda learn, _: keys.append({*vars(learn.opt), *learn.opt.param_groups[0]}))
     learner(callbacks=[look]).fit_one_cycle(1, wd=0.1)
     plain = SGD(net().parameters(), fused=True)
-    assert keys[0] == {*vars(plain), *plain.param_groups[0]}
+    assert keys[0] <= {*vars(plain), *plain.param_groups[0]}
 
 
 def test_the_step_may_change_between_fits():

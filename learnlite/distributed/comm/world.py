@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...base.device import keeps_numbers, own_backend
 from ...base.torch_private import default_store
-from ...base.world import Number, World
+from ...base.world import NeedsOtherRanks, Number, World
 from . import same_host
 from .device_link import DeviceLink, default_backend_for
 from .messages import as_bytes, dumps
@@ -28,7 +28,6 @@ DEFAULT_TIMEOUT = 1800.0
 class GroupWorld(World):
     """Host data goes over a transport of this world's own, and GPU data over `device_group`."""
 
-    sums_gradients = False  # a `sum` has been part of a graph, so backward talks to the other ranks
     made = 0  # so far in this process, and so the same on all ranks
 
     def __init__(self, device: torch.device, timeout: float) -> None:
@@ -66,6 +65,9 @@ class GroupWorld(World):
             self.device_group = dist.group.WORLD
 
     def sum(self, value: Any) -> Any:
+        if self.alone:
+            return super().sum(value)
+        self.asked_by = "sum"
         if isinstance(value, Tensor):
             return _Sum.apply(value, self, self.standing_in)
         parts = self.gather(value * 0 if self.standing_in else value, "world.sum")
@@ -83,14 +85,14 @@ class GroupWorld(World):
             bits |= int.from_bytes(payload)
         return bits
 
-    def sum_numbers(self, amounts: Sequence[Number], what: str) -> Sequence[Number]:
-        on_host: Any = amounts[:1] if self.keeps_numbers_on_device else amounts
-        ranks = [array("d", payload) for payload in self._exchange(array("d", on_host).tobytes(), what)]
+    def sum_numbers(self, amounts: Sequence[Number], what: str, on_host: int = 1) -> Sequence[Number]:
+        floats: Any = amounts[:on_host] if self.keeps_numbers_on_device else amounts
+        ranks = [array("d", payload) for payload in self._exchange(array("d", floats).tobytes(), what)]
         totals: list[Number] = [sum(column) for column in zip(*ranks)]
         if len(totals) < len(amounts):
             rest = [
                 x if isinstance(x, Tensor) else torch.full((), x, dtype=torch.float64, device=self.device)
-                for x in amounts[1:]
+                for x in amounts[on_host:]
             ]
             totals += self.add(torch.stack(rest)).unbind()
         return totals
@@ -101,7 +103,6 @@ class GroupWorld(World):
         return keeps_numbers(self.device)
 
     def add(self, flat: Tensor, scale: float = 1.0) -> Tensor:
-        """Overwrite a flat tensor with the sum over ranks of `scale` times it."""
         self._begin("a sum of tensors")
         if flat.is_cpu:
             self.transport.add(flat, scale)
@@ -147,6 +148,8 @@ class GroupWorld(World):
         return self.failure
 
     def _begin(self, what: str) -> None:
+        if self.alone:
+            raise NeedsOtherRanks(what)
         if self.failure is not None:
             raise RankFailure(f"The ranks cannot meet for {what}: the fit has failed.")
         self.waiting_for = what

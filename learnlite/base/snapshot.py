@@ -1,0 +1,138 @@
+"""Note what a piece of the user's code could change in Python, and put it back."""
+
+import random
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+from .world import World
+
+MAX_OBJECTS = 200_000
+MAX_LENGTH = 100_000
+"""A longer list or dict is taken for data, which a loss only reads."""
+LEFT_ALONE = (str, bytes, int, float, type(None), type, types.ModuleType, np.ndarray, Dataset, DataLoader, World)
+SHARED_WITH_THREADS = ("threading", "queue", "logging", "multiprocessing", "concurrent", "asyncio", "_io", "socket")
+GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+
+
+class Snapshot:
+    """The attributes, containers, closures and globals that `roots` lead to. The values of tensors are not copied."""
+
+    def __init__(self, roots: Iterable[object]) -> None:
+        self.objects: list[Any] = []
+        self._containers: list[tuple[Any, Any]] = []
+        self._cells: list[tuple[types.CellType, object]] = []
+        self._globals: list[tuple[dict[str, Any], str, object]] = []
+        self._gradients: list[tuple[Tensor, Tensor | None]] = []
+        self._generators: list[tuple[Any, Any]] = []
+        seen: set[int] = set()
+        waiting = deque(roots)
+        while waiting and len(seen) < MAX_OBJECTS:
+            obj = waiting.popleft()
+            if id(obj) not in seen and not isinstance(obj, LEFT_ALONE):
+                seen.add(id(obj))
+                self.objects.append(obj)
+                waiting.extend(self._note(obj))
+
+    def restore(self) -> None:
+        """Put back all but the state of random generators."""
+        for container, content in self._containers:
+            if isinstance(container, dict):
+                _refill_dict(container, content)
+            elif len(container) != len(content) or any(a is not b for a, b in zip(container, content)):
+                container.clear()
+                (container.update if isinstance(container, set) else container.extend)(content)
+        for cell, value in self._cells:
+            cell.cell_contents = value
+        for names, name, value in self._globals:
+            names[name] = value
+        for parameter, gradient in self._gradients:
+            parameter.grad = gradient
+
+    def restore_generators(self) -> None:
+        for generator, state in self._generators:
+            if isinstance(generator, random.Random):
+                generator.setstate(state)
+            elif isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = state
+            else:
+                generator.set_state(state)
+
+    def replace_tensors(self, rows: int, index: list[int]) -> None:
+        """Until `restore`, cut each tensor with `rows` rows that is held outside a module's weights down to `index`."""
+
+        def is_per_item(value: object) -> bool:
+            return type(value) is Tensor and value.shape[:1] == (rows,)
+
+        buffers = {id(b) for obj in self.objects if isinstance(obj, nn.Module) for b in obj.buffers(recurse=False)}
+        for container, content in self._containers:
+            if isinstance(container, dict | list):
+                for key, value in content.items() if isinstance(content, dict) else enumerate(content):
+                    if is_per_item(value) and id(value) not in buffers:
+                        container[key] = value[index]
+
+    def _note(self, obj: Any) -> Iterator[object]:
+        """Note one object's content, and yield what it holds."""
+        if isinstance(obj, Tensor):
+            if isinstance(obj, nn.Parameter):
+                self._gradients.append((obj, obj.grad))
+        elif isinstance(obj, GENERATORS):
+            with suppress(NotImplementedError):  # the system's own generator has no state
+                self._generators.append((obj, _state_of(obj)))
+        elif isinstance(obj, dict | list | set | deque | tuple):
+            if len(obj) <= MAX_LENGTH:
+                content = dict(obj) if isinstance(obj, dict) else list(obj)
+                if not isinstance(obj, tuple):
+                    self._containers.append((obj, content))
+                yield from content.values() if isinstance(content, dict) else content
+        elif isinstance(obj, types.FunctionType):
+            yield from self._note_function(obj)
+        elif isinstance(obj, types.MethodType):
+            yield from (obj.__self__, obj.__func__)
+        elif isinstance(obj, partial):
+            yield from (obj.func, obj.args, obj.keywords)
+        elif isinstance(obj, types.BuiltinMethodType):  # such as `values.append`
+            yield obj.__self__
+        elif _is_users(type(obj).__module__) or isinstance(obj, nn.Module | types.SimpleNamespace):
+            yield getattr(obj, "__dict__", None)
+            yield from (getattr(type(obj), method, None) for method in ("forward", "__call__"))
+
+    def _note_function(self, fn: types.FunctionType) -> Iterator[object]:
+        for cell in fn.__closure__ or ():
+            with suppress(ValueError):  # not assigned yet
+                self._cells.append((cell, cell.cell_contents))
+                yield cell.cell_contents
+        yield from (vars(fn), fn.__defaults__)
+        if "site-packages" not in fn.__code__.co_filename and _is_users(fn.__module__):
+            for name in fn.__code__.co_names:
+                if name in fn.__globals__:
+                    self._globals.append((fn.__globals__, name, fn.__globals__[name]))
+                    yield fn.__globals__[name]
+
+
+def _is_users(module: str | None) -> bool:
+    """learnlite's own objects go on with their work meanwhile, and so do other threads."""
+    return (module or "").partition(".")[0] not in (*SHARED_WITH_THREADS, "learnlite")
+
+
+def _refill_dict(container: dict[Any, Any], content: dict[Any, Any]) -> None:
+    """Only what has changed is written, as some libraries' dicts refuse any change."""
+    for key in [key for key in container if key not in content]:
+        del container[key]
+    for key, value in content.items():
+        if key not in container or dict.__getitem__(container, key) is not value:
+            container[key] = value
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    return generator.bit_generator.state if isinstance(generator, np.random.Generator) else generator.get_state()

@@ -1,0 +1,213 @@
+"""The numbers behind one result of a loss, as a graph whose nodes have the same keys on every rank."""
+
+import zlib
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...base.world import Number
+from .tracer import Call, Site, tensors_in
+
+Key = int
+"""Names a number by the place in the user's code that made it."""
+Form = int
+"""Names the way in which a result was computed: it changes when the code takes another branch."""
+
+RESULT: Key = 0
+COMPARISONS = ("gt", "ge", "lt", "le", "eq", "ne")
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """One number: `func(*args, **kwargs)` of other nodes, or a leaf that comes from a reduction or from outside."""
+
+    key: Key
+    value: Any
+    name: str = ""  # of the call that made it, or that takes it as an operand
+    place: int = 0  # the same for every turn of a loop
+    reduction: str | None = None
+    count: Number = 1.0
+    scale: float = 0.0
+    dtype: torch.dtype | None = None  # None for a Python number
+    shape: tuple[int, ...] = ()
+    requires_grad: bool = False
+    func: Callable[..., Any] | None = None
+    args: Sequence[Any] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    operands: list["Node"] = field(default_factory=list)
+
+
+class Trace:
+    """`root` is the result, `guards` are comparisons that the code branched on, and `escapes` numbers that it read."""
+
+    def __init__(self, calls: Sequence[Call], result: Any, items: int, with_sites: bool = True) -> None:
+        self.items = items
+        self.nodes: dict[Key, Node] = {}  # operands first, so that a long chain is pickled without recursion
+        self.guards: list[Node] = []
+        self.escapes: list[Node] = []
+        self._made: dict[int, Node] = {}  # by the id of the value; the calls keep the values alive
+        for call, (key, place) in zip(calls, _keys(calls, with_sites)):
+            if isinstance(call.result, Tensor):
+                self._add_tensor(call, key, place)
+            elif with_sites:  # a compiled graph does not report these
+                self._add_escape(call, key, place)
+        self.root = self._made.get(id(result)) or self._add(RESULT, result, "result")
+        for node in self.nodes.values():
+            if node.operands and getattr(node.value, "requires_grad", False) and not node.requires_grad:
+                # It was computed inside an autograd function, whose own backward must not be lost.
+                node.func, node.operands, node.requires_grad = None, [], True
+        self._made = {}
+
+    @cached_property
+    def repeats(self) -> Counter[int]:
+        """How many nodes each place has made."""
+        return Counter(node.place for node in self.nodes.values())
+
+    def form(self, cuts: Collection[Key]) -> Form:
+        """What lies below `cuts` makes no difference to it."""
+        return hash(frozenset(node.key for node in in_order([self.root], cuts)))
+
+    def on_host(self) -> "Trace":
+        """A copy of plain floats, which can go to other ranks. This reads the device."""
+        copy = Trace([], 0.0, self.items)
+        copy.nodes = {}
+        for key, node in self.nodes.items():
+            own = replace(node, value=_plain(node.value), count=float(node.count))
+            own.args = map_nodes(lambda operand: copy.nodes[operand.key], node.args)
+            own.kwargs = map_nodes(lambda operand: copy.nodes[operand.key], node.kwargs)
+            own.operands = [copy.nodes[operand.key] for operand in node.operands]
+            copy.nodes[key] = own
+        copy.root = copy.nodes[self.root.key]
+        copy.guards = [copy.nodes[node.key] for node in self.guards]
+        copy.escapes = [copy.nodes[node.key] for node in self.escapes]
+        return copy
+
+    def _add(self, key: Key, value: Any, name: str, place: int = 0) -> Node:
+        node = self.nodes[key] = Node(key, value, name, place)
+        if isinstance(value, Tensor):
+            node.dtype, node.shape, node.requires_grad = value.dtype, tuple(value.shape), value.requires_grad
+        return node
+
+    def _add_tensor(self, call: Call, key: Key, place: int) -> None:
+        result, name = call.result, plain_name(call.name)
+        tensors = tensors_in([*call.args, *call.kwargs.values()] if call.kwargs else call.args)
+        operands: list[Node] = []
+
+        def operand(value: Any) -> Any:
+            if type(value) in (list, tuple):
+                return type(value)(map(operand, value))
+            if not isinstance(value, Tensor | int | float) or isinstance(value, bool):
+                return value
+            node = self._made.get(id(value))
+            if node is None:
+                kind = isinstance(value, Tensor)
+                index = sum((each.dtype is not None) == kind for each in operands)
+                node = self._add(hash((key, kind, index)), value, name, hash((place, kind, index)))
+            if call.before is not None and value is result:
+                node.value = call.before
+            operands.append(node)
+            return node
+
+        if tensors and all(map(self._is_number, tensors)):
+            args = operand(list(call.args))
+            kwargs = {option: operand(value) for option, value in (call.kwargs or {}).items()}
+            node = self._add(key, result, name, place)
+            node.func = call.func or _function_named(call)
+            node.args, node.kwargs, node.operands = args, kwargs, operands
+        elif result.ndim == 0 or (call.is_small and not tensors and result.numel() == 1):
+            node = self._add(key, result, name, place)
+            node.reduction, node.count, node.scale = call.reduction, call.count, call.scale
+        else:
+            self._made.pop(id(result), None)
+            return
+        node.requires_grad = call.tracked
+        self._made[id(result)] = node
+
+    def _is_number(self, tensor: Tensor) -> bool:
+        """A batch of one item has tensors of one value too, but not without an axis."""
+        return (
+            tensor.ndim == 0 or id(tensor) in self._made or (isinstance(tensor, nn.Parameter) and tensor.numel() == 1)
+        )
+
+    def _add_escape(self, call: Call, key: Key, place: int) -> None:
+        source = self._made.get(id(call.args[0])) if call.args else None
+        if isinstance(call.result, bool):
+            if source is not None and source.operands and source.name in COMPARISONS:
+                self.guards.append(source)
+                self.escapes += [each for each in source.operands if each.reduction == "sum" and not each.requires_grad]
+            return
+        node = self._add(key, call.result, call.name, place)
+        self.escapes.append(node)
+        if source is not None and isinstance(call.result, float):  # unlike a small int, each float is a new object
+            node.func, node.args, node.operands = torch.Tensor.double, [source], [source]
+            self._made[id(call.result)] = node
+
+
+def in_order(roots: Iterable[Node], cuts: Collection[Key] = ()) -> list[Node]:
+    """`roots` and all that they were computed from, operands first, going no further than `cuts`."""
+    ordered: dict[Key, Node] = {}
+    waiting = [(root, False) for root in roots]
+    while waiting:
+        node, expanded = waiting.pop()
+        if expanded or not node.operands or node.key in cuts:
+            ordered.setdefault(node.key, node)
+        elif node.key not in ordered:
+            waiting += [(node, True), *((operand, False) for operand in reversed(node.operands))]
+    return list(ordered.values())
+
+
+def map_nodes(fn: Callable[[Node], Any], arguments: Any) -> Any:
+    """A call's arguments, with `fn` applied to the nodes among them."""
+    if isinstance(arguments, Node):
+        return fn(arguments)
+    if type(arguments) in (list, tuple):
+        return type(arguments)(map_nodes(fn, each) for each in arguments)
+    if isinstance(arguments, dict):
+        return {name: map_nodes(fn, each) for name, each in arguments.items()}
+    return arguments
+
+
+@cache
+def plain_name(name: str) -> str:
+    """One name for `a / b`, `a /= b`, `torch.div(a, b)` and the like, which `torch.compile` turns into each other."""
+    if name in ("__radd__", "__rsub__", "__rmul__", "__rdiv__", "__rtruediv__", "__rpow__") or name.startswith("__i"):
+        name = name[3:]
+    return name.strip("_").replace("true", "").replace("_divide", "div")
+
+
+def _keys(calls: Sequence[Call], with_sites: bool) -> list[tuple[Key, int]]:
+    """Each call's key and place. Repeats count from the end, so that a loop's last sum has one key at any length."""
+    tests = (
+        Counter(call.site for call in calls if not isinstance(call.result, Tensor)) if with_sites else Counter[Site]()
+    )
+    looping = {site: total for site, total in tests.items() if total > 1}
+    left: dict[Site, int] = {}
+    turns = []
+    for call in calls:
+        if call.site in looping and not isinstance(call.result, Tensor):
+            left[call.site] = left.get(call.site, looping[call.site]) - 1
+        # A loop that skips some turns, as over heads without labels, is followed by the test that it makes in each.
+        turns.append(max((n for site, n in left.items() if call.site[: len(site) - 1] == site[:-1]), default=0))
+    later: dict[tuple[int, int], int] = {}
+    keys = []
+    for call, turn in zip(reversed(calls), reversed(turns)):
+        place = hash((call.site if with_sites else (), zlib.crc32(plain_name(call.name).encode())))
+        repeat = later[place, turn] = later.get((place, turn), -1) + 1
+        keys.append((hash((place, turn, repeat)), place))
+    return keys[::-1]
+
+
+def _function_named(call: Call) -> Callable[..., Any] | None:
+    owners = (Tensor, torch, nn.functional) if isinstance(call.args[0], Tensor) else (torch,)
+    return next((getattr(owner, call.name) for owner in owners if hasattr(owner, call.name)), None)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return float(value.detach().real) if value.numel() == 1 else None
+    return value if isinstance(value, int) else float(value)

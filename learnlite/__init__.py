@@ -18,6 +18,7 @@ _NAMES = {
     "loop.callback": "Callback Changes LearnerCallback",
     "data.bunch": "DataBunch own_share",
     "scores.losses": "Mean Sum",
+    "scores.merging.gathering": "gather_batch",
     "scores.metrics": "WholeSet accuracy error_rate mae perplexity rmse top_k_accuracy",
     "loop.steps": "Alternating ClosureStep Step Turn",
     "base.world": "World",

@@ -28,6 +28,7 @@ from .learner import Learner as Learner
 from .loop.callback import Callback as Callback, Changes as Changes, LearnerCallback as LearnerCallback
 from .loop.steps import Alternating as Alternating, ClosureStep as ClosureStep, Step as Step, Turn as Turn
 from .scores.losses import Mean as Mean, Sum as Sum
+from .scores.merging.gathering import gather_batch as gather_batch
 from .scores.metrics import (
     WholeSet as WholeSet,
     accuracy as accuracy,

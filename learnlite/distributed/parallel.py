@@ -17,6 +17,7 @@ from ..loop.carried import carried_state, may_carry_state
 from ..loop.state import Kind, State
 from ..loop.strategy import Strategy
 from ..scores.losses import Mean, Sum, weigh
+from ..scores.merging.merger import Evaluation
 from .trainer import GpuIds, Trainer, listed_gpus
 from .wrappers import Forwarding, unwrapped
 
@@ -98,6 +99,8 @@ def join_results(results: Sequence[Any], sizes: Sequence[int], device: torch.dev
     def join(*parts: Any) -> Any:
         if isinstance(parts[0], Tensor):
             return torch.cat([part.to(device) for part in parts]) if parts[0].ndim else average(parts, sizes)[0]
+        if isinstance(parts[0], Evaluation):
+            return join_evaluations(parts)
         if isinstance(parts[0], Sum):
             return Sum(sum(part.value.to(device) for part in parts))
         if isinstance(parts[0], Mean):
@@ -105,11 +108,21 @@ def join_results(results: Sequence[Any], sizes: Sequence[int], device: torch.dev
             return Mean(*average([part.value for part in parts], counts))
         return [row for part in parts for row in part] if isinstance(parts[0], list | tuple) else parts[0]
 
+    def join_evaluations(chunks: Sequence[Evaluation]) -> Evaluation:
+        """Unless the loss says itself how it merges, its merger works that out from the chunks."""
+        declared = [each.declared for each in chunks]
+        loss = join(*declared) if all(declared) else chunks[0].value
+        joined = Evaluation(loss, map_leaves(join, *(each.rest for each in chunks)), None, chunks[0].batch)
+        joined.chunks = list(chunks)
+        return joined
+
     return map_leaves(join, *results)
 
 
 class ParallelStrategy(Strategy):
     """Calls the model on a chunk of the batch per GPU."""
+
+    runs_whole_batches = False
 
     def __init__(self, learn: "Learner", device_ids: list[int] | None) -> None:
         super().__init__(learn, learn.world)
@@ -123,7 +136,7 @@ class ParallelStrategy(Strategy):
         return unwrapped(self.learn.model)
 
     def call(self, fn: Callable[[nn.Module, Any], Any], batch: Any) -> Any:
-        if self.current_model() is not self.model:
+        if self.current_model() is not self.model or self.world.alone:
             return super().call(fn, batch)
         return self.wrapper.run(fn, batch, count_items(batch))
 

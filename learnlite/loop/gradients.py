@@ -7,11 +7,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..base.world import Number
-from ..scores.losses import Mean, Sum, as_number, ratio, weigh, weight_of
+from ..scores.losses import Sum, as_number, ratio, weight_of
+from ..scores.merging.merger import Evaluation, Merger
 from ..scores.scoring import Score
 from .groups import parameters_of
 from .state import State
 from .strategy import Role, Strategy
+from .weighing import WeighedStep, weigh_step
 
 
 class Gradients:
@@ -25,22 +27,23 @@ class Gradients:
         self.keeping = False  # a callback skipped the last zeroing
         self.kept: list[tuple[Tensor, Tensor]] = []
 
-    def add(self, loss: Mean | Sum, state: State, strategy: Strategy, closes: bool) -> Score:
+    def add(self, merger: Merger, evaluation: Evaluation, state: State, strategy: Strategy, closes: bool) -> Score:
         """Back-propagate `state.last_loss`. Once a batch `closes` the window, the gradients are complete."""
         if self.keeping:
             self._set_aside()
-        own, objective = as_number(loss.value), state.last_loss
-        seed: Number = 1.0
-        role: Role = "absent" if state.skip_bwd or state.stand_in else "full"
-        anyone_idle = False
+        counts = not (state.skip_bwd or state.stand_in)
+        role: Role = "full" if counts else "absent"
         if strategy.world.size == 1 and closes and self.window is None:
-            score = Score(own, own, 1.0, 1.0 if isinstance(loss, Sum) else weight_of(loss, state.n_items))
+            loss = merger.merged(evaluation)
+            objective, anyone_idle = state.last_loss, False
+            own = as_number(loss.value)
+            score = Score(own, own, 1.0, weight_of(loss, state.n_items))
             self.objective = own if objective is loss.value else as_number(objective)
         else:
-            score, seed, idle, anyone_idle = self._weigh(loss, own, state, strategy)
-            role = "weightless" if idle and role == "full" else role
-        if isinstance(seed, Tensor) or seed != 1.0:
-            objective = objective * seed
+            step = weigh_step(merger, evaluation, state, strategy)
+            loss, score, anyone_idle = step.loss, step.score, step.anyone_idle
+            objective = self._scaled_for_window(step, strategy.world.size)
+            role = "weightless" if step.idle and counts else role
         if self.scaler:
             objective = self.scaler.scale(objective)
         strategy.backward(objective, role, closes, anyone_idle)
@@ -78,25 +81,17 @@ class Gradients:
             for p in group["params"]:
                 p.grad = None
 
-    def _weigh(
-        self, loss: Mean | Sum, own: Number, state: State, strategy: Strategy
-    ) -> tuple[Score, Number, bool, bool]:
-        weight = weight_of(loss, state.n_items)
-        used = 0.0 if state.skip_bwd else weight
-        idle = not isinstance(used, Tensor) and used == 0
-        objective = own if state.last_loss is loss.value else as_number(state.last_loss)
-        amounts = [float(idle), weight, used, weigh(own, weight), weigh(objective, used)]
-        idlers, total, total_used, value, objective = strategy.world.sum_numbers(amounts, strategy.describe_step())
-        if isinstance(loss, Sum):
-            total = total_used = 1.0
+    def _scaled_for_window(self, step: WeighedStep, ranks: int) -> Tensor:
+        """This rank's objective, such that the ranks' average gradient is this batch's part of the update."""
         # The window's count is unknown until it closes, so its first batch's count stands in until then.
-        first, so_far = self.window or (total_used + (total_used == 0), 0.0)
-        self.window, self.batches = (first, so_far + total_used), self.batches + 1
+        first, so_far = self.window or (step.total_weight + (step.total_weight == 0), 0.0)
+        self.window = first, so_far + step.total_weight
+        self.batches += 1
         # A NaN in an accumulated batch spoils the whole update, so it must stay visible.
         earlier = 0.0 * self.objective if self.batches > 1 else 0.0
-        self.objective = ratio(objective, total_used, 0.0) + earlier
-        score = Score(ratio(value, total), own if state.n_items else torch.nan, ratio(weight, total, 0.0), total)
-        return score, used * strategy.world.size / first, idle, bool(idlers)
+        self.objective = step.total_objective + earlier
+        scale = step.weight * ranks / first
+        return step.objective * scale if isinstance(scale, Tensor) or scale != 1.0 else step.objective
 
     def _close(self, summed: bool) -> None:
         if self.window and self.batches > 1 and not summed:

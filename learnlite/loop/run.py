@@ -17,13 +17,15 @@ from ..base.swapping import swapped
 from ..base.torch_private import compiled
 from ..data.batches import is_pair, spread, to_device
 from ..data.shard import Shard
-from ..scores.losses import LossReader, Mean, Sum
+from ..scores.losses import Mean, Sum
+from ..scores.merging.merger import Evaluation, Merger
 from ..scores.predictions import Predictions
-from ..scores.scoring import Score, Scorer, try_metrics
+from ..scores.scoring import Score, Scorer, require_same_metrics, try_metrics
 from .callback import Callback
 from .carried import carried_state, reset_carried_state, set_carried_state
 from .events import Events
 from .loaders import Loaders
+from .losses import Losses
 from .parts import States, load_parts, modes_kept, parts_of, undone
 from .position import Position
 from .record import Record
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
     from ..learner import Learner
 
 _PLAINLY = nullcontext()
+NO_PAIR = "A batch must be a pair (x, y). For any other form, give Learner a compute_loss."
 
 
 class Run:
@@ -50,7 +53,7 @@ class Run:
         self.loaders = Loaders(learn, self.position, self.exits)
         self.record = Record(self.world.rank)
         self.interrupt = Interrupt()
-        self.read_loss = LossReader()
+        self.losses = Losses(self)
         self.saved: States = {}  # what `resume` has left to restore after `on_train_begin`
         self.batch_form: type | None = None  # list or tuple if the batch is a pair (x, y)
         self.given_target: Any = None  # before `compute_loss` returned another
@@ -79,6 +82,7 @@ class Run:
                 if self.learn.compile_options is not None:
                     hold(compiled(model, self.learn.compile_options))
             hold(self.optimizers.evaluating())
+            hold(self.world.as_current())
             hold(private_random_state())
             hold(handling(signal.SIGINT, self.interrupt))
             yield
@@ -93,6 +97,7 @@ class Run:
         state = self.state
         self.exits.enter_context(self.optimizers.training())
         step = choose_step(self.learn)
+        require_same_metrics(self.learn.metrics, self.world)
         self.loaders.open_all()
         state.n_batches = self.loaders.train.n_steps
         with self.events.span("train"):
@@ -130,12 +135,17 @@ class Run:
     @torch.no_grad()
     def validate(self, shard: Shard) -> list[float]:
         """The loss and the metrics over all ranks."""
-        state, scorer = self.state, Scorer(self.learn.metrics, self.world)
+        require_same_metrics(self.learn.metrics, self.world)
+        state, scorer = self.state, Scorer(self.learn.metrics, self.world, self.losses.metric_mergers)
+
+        def merged_loss() -> tuple[Mean | Sum, Evaluation]:
+            merger, evaluation = self.forward()
+            return merger.merged(evaluation), evaluation
 
         def score_batch() -> None:
-            loss = self.forward()
-            if not state.stand_in:
-                scorer.add(loss, state.last_output, state.last_target, state.n_items, shard.keys)
+            loss, evaluation = self.losses.allowing_gradients(merged_loss)
+            with swapped(self.world, "standing_in", state.stand_in):
+                scorer.add(loss, evaluation, state.last_output, state.last_target, state.n_items, shard.keys)
 
         self._begin_pass(train=False)
         with self.events.span("validate"):
@@ -151,7 +161,7 @@ class Run:
         state, predictions = self.state, Predictions()
 
         def keep_batch() -> None:
-            self.forward(need_loss=False)
+            self.losses.allowing_gradients(self._compute_outputs)
             if not state.stand_in:
                 predictions.add(state.last_output, state.last_target, state.n_items, shard.keys)
 
@@ -163,6 +173,7 @@ class Run:
     def run_pass(self, shard: Shard, work: Callable[[], None], start: int = 0) -> None:
         """Put each batch into the state, and do `work` on it between the batch events."""
         state, fire = self.state, self.events.fire
+        self.losses.shard = shard
         transforms = self.learn.data.transforms(state.train)
         shard.start(max(0, self.learn.epochs_seen - 1), start)
         state.num_batch, state.n_batches = shard.first_step, shard.n_steps
@@ -183,29 +194,28 @@ class Run:
                 state.iteration += state.train
             self.interrupt.release()
 
-    def forward(self, compute_loss: ComputeLoss | None = None, need_loss: bool = True) -> Mean | Sum:
+    def forward(self, compute_loss: ComputeLoss | None = None) -> tuple[Merger, Evaluation]:
         """Run the model and the loss."""
-        state, compute_loss = self.state, compute_loss or first_loss(self.learn)
+        state, losses = self.state, self.losses
+        compute_loss = compute_loss or first_loss(self.learn)
+        if compute_loss is None and not self.batch_form:
+            raise ValueError(NO_PAIR)
         if compute_loss:
-            batch = self.batch_form((state.last_input, state.last_target)) if self.batch_form else state.last_input
+            merger = losses.merger(compute_loss, of_batch=True)
             with self._computing():
-                loss, *rest = self.strategy.call(partial(self.read_loss, compute_loss, whole_forward=True), batch)
-            if len(rest) not in (0, 2):
-                raise ValueError("compute_loss must return the loss, or (loss, output, target).")
-            state.last_output, state.last_target = rest or (None, state.last_target)
-            self.events.fire("on_loss_begin")
+                loss = merger.call(losses.whole_batch())
+            self._take_outputs(loss.rest)
+        elif model_and_loss := losses.with_model():
+            merger = losses.merger(model_and_loss, of_batch=True)
+            with self._computing():
+                loss = merger.call(losses.whole_batch())
         else:
-            if not self.batch_form and (need_loss or len(spread(state.last_input)) > 2):
-                raise ValueError("A batch must be a pair (x, y). For any other form, give Learner a compute_loss.")
+            self._run_model()
+            merger = losses.merger(self.learn.loss_func, of_batch=False)
             with self._computing():
-                state.last_output = self.learn.model(*spread(state.last_input))
-            self.events.fire("on_loss_begin")
-            if not need_loss:
-                return Mean(None, None)
-            with self._computing():
-                loss = self.read_loss(self.learn.loss_func, state.last_output, *spread(state.last_target))
+                loss = merger.call(losses.outputs())
         state.last_loss = loss.value
-        return loss
+        return merger, loss
 
     def backward(self, compute_loss: ComputeLoss | None = None) -> bool:
         """Compute the loss and add its gradients. True once they are complete, and ready for `update`."""
@@ -214,13 +224,13 @@ class Run:
             self.given_target = state.last_target
         else:  # a closure or a later turn starts from the same batch
             state.last_target = self.given_target
-        loss = self.forward(compute_loss)
+        merger, loss = self.forward(compute_loss)
         if first and not state.iteration and self.learn.data.valid_dl is not None:
-            try_metrics(self.learn.metrics, state.last_output, state.last_target)
+            try_metrics(self.learn.metrics, state.last_output, state.last_target, loss)
         self.events.fire("on_backward_begin")
         every = self.optimizers.accumulate
         complete = (state.num_batch + 1) % every == 0 or self.loaders.train.at_last_step()
-        score = self.optimizers[state.turn].gradients.add(loss, state, self.strategy, complete)
+        score = self.optimizers[state.turn].gradients.add(merger, loss, state, self.strategy, complete)
         self.strategy.share_buffers(statistics=False)
         if first:
             self.batch_score, state.batch_loss = score, score.value
@@ -241,6 +251,29 @@ class Run:
             optimizer.gradients.keeping = True
         else:
             optimizer.gradients.clear()
+
+    def _run_model(self) -> None:
+        with self._computing():
+            self.state.last_output = self.learn.model(*spread(self.state.last_input))
+        self.events.fire("on_loss_begin")
+
+    def _take_outputs(self, returned: Sequence[Any]) -> None:
+        """Put into the state what a `compute_loss` has returned after its loss."""
+        if len(returned) not in (0, 2):
+            raise ValueError("compute_loss must return the loss, or (loss, output, target).")
+        self.state.last_output, self.state.last_target = returned or (None, self.state.last_target)
+        self.events.fire("on_loss_begin")
+
+    def _compute_outputs(self) -> None:
+        """As `forward`, for a prediction, which has no use for the loss."""
+        if compute_loss := first_loss(self.learn):
+            with self._computing():
+                result = self.strategy.call(compute_loss, self.losses.whole_batch().content)
+            self._take_outputs(result[1:] if type(result) in (tuple, list) else ())
+        elif self.batch_form or len(spread(self.state.last_input)) <= 2:
+            self._run_model()
+        else:
+            raise ValueError(NO_PAIR)
 
     def _train_on_batch(self, step: Step) -> None:
         self.state.batch_loss = None

@@ -23,6 +23,8 @@ class Mismatch(ValueError):
 class Strategy:
     """`model` is the user's own, whatever `learn.model` is at the moment."""
 
+    runs_whole_batches = True  # False if it splits this rank's batch further
+
     def __init__(self, learn: "Learner", world: World) -> None:
         self.learn, self.world, self.model = learn, world, learn.bare_model
 

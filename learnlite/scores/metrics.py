@@ -13,6 +13,9 @@ from torch import Tensor
 from ..base.device import has_float64
 from .losses import Mean
 
+IGNORED = -100
+"""A target that counts for nothing, as in torch's cross-entropy."""
+
 
 def metric_name(metric: Any) -> str:
     """The column name of a metric: its `name`, function name or class name."""
@@ -45,6 +48,10 @@ class WholeSet:
         if not self.activ and output.is_floating_point() and "regression" not in home:
             scores = "ranking" in home or inner.__name__ in ("log_loss", "brier_score_loss")
             output = _probabilities(output, target) if scores else _classes(output, target)
+        if "regression" not in home and not self.activ and output.shape[: target.ndim] == target.shape:
+            kept = _kept(target)
+            if not kept.all():
+                output, target = output[kept], target[kept]
         return self.fn(target.numpy(), output.numpy(), **self.kwargs)
 
 
@@ -56,8 +63,7 @@ class OfMean:
         self.__doc__ = fn.__doc__
 
     def __call__(self, output: Any, target: Any) -> float:
-        mean = self.fn(output, target)
-        return self.finish(float(mean.value if isinstance(mean, Mean) else mean))
+        return self.finish(float(self.fn(output, target)))
 
 
 def _is_binary(output: Tensor, target: Tensor) -> bool:
@@ -81,13 +87,30 @@ def _class_axis(output: Tensor, target: Tensor) -> int:
     return 1 if output.ndim > 2 and output.shape[:-1] != target.shape and output.shape[2:] == target.shape[1:] else -1
 
 
-def _share(hits: Tensor) -> Tensor:
-    return hits.to(torch.float64 if has_float64(hits.device) else torch.float32).mean()
+def is_built_in(fn: object) -> bool:
+    """Whether `fn` is one of this module's means over targets."""
+    while isinstance(fn, partial):
+        fn = fn.func
+    return getattr(fn, "__module__", None) == __name__
+
+
+def counted(fn: Callable[..., Tensor], output: Tensor, target: Tensor) -> Mean:
+    """A built-in metric's value, with the number of targets that it averages over."""
+    return Mean(fn(output, target), target.numel() if fn in (mae, _squared_error) else _kept(target).sum())
+
+
+def _kept(target: Tensor) -> Tensor:
+    return target != IGNORED if target.dtype.is_signed else torch.ones_like(target, dtype=torch.bool)
+
+
+def _share(hits: Tensor, target: Tensor) -> Tensor:
+    kept = _kept(target).reshape(hits.shape)
+    return (hits & kept).sum(dtype=torch.float64 if has_float64(hits.device) else torch.float32) / kept.sum()
 
 
 def accuracy(output: Tensor, target: Tensor) -> Tensor:
-    """The share of targets whose class has the highest score. One logit per target means two classes."""
-    return _share(_classes(output, target) == target)
+    """The share of targets, other than -100, whose class has the highest score. One logit each means two classes."""
+    return _share(_classes(output, target) == target, target)
 
 
 def error_rate(output: Tensor, target: Tensor) -> Tensor:
@@ -99,7 +122,7 @@ def top_k_accuracy(output: Tensor, target: Tensor, k: int = 5) -> Tensor:
     """The share of targets among the `k` highest scores. Use `partial` for another `k`."""
     scores = output.movedim(_class_axis(output, target), -1)
     best = scores.topk(min(k, scores.shape[-1])).indices
-    return _share((best == target.reshape(*best.shape[:-1], 1)).any(-1))
+    return _share((best == target.reshape(*best.shape[:-1], 1)).any(-1), target)
 
 
 def mae(output: Tensor, target: Tensor) -> Tensor:
@@ -112,11 +135,11 @@ def _squared_error(output: Tensor, target: Tensor) -> Tensor:
     return (output.reshape(target.shape) - target).abs().square().mean()
 
 
-def _token_loss(output: Tensor, target: Tensor) -> Mean:
+def _token_loss(output: Tensor, target: Tensor) -> Tensor:
     """The exponential of the cross-entropy over all targets of the set but those equal to -100."""
     scores = output.movedim(_class_axis(output, target), -1).flatten(0, -2)
     scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
-    return Mean(F.cross_entropy(scores, target.flatten()), (target != -100).sum())
+    return F.cross_entropy(scores, target.flatten())
 
 
 def _exp(value: float) -> float:

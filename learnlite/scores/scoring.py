@@ -4,18 +4,22 @@ import copy
 import math
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from ..base.world import Number, World
-from ..data.batches import spread
-from .losses import Mean, Sum, as_number, ratio, weigh, weight_of
-from .metrics import OfMean, WholeSet, metric_name
+from ..data.batches import count_items, spread
+from .losses import EMPTY_WEIGHT, Mean, Sum, as_number, ratio, weigh, weight_of
+from .merging.merger import Evaluation, Merger
+from .merging.trials import Batch, Subject
+from .metrics import OfMean, WholeSet, counted, is_built_in, metric_name
 from .predictions import Predictions, required_output
+from .shift import refuse_shifted_targets
 
 
 @dataclass
@@ -29,73 +33,113 @@ class Score:
 
 
 class _Average:
-    """A running weighted mean, or sum."""
+    """A running weighted mean, and a running sum. A score that has both is zero in the batches of one kind."""
 
     def __init__(self) -> None:
         self.total: Number = 0.0
         self.weight: Number = 0.0
-        self.summed = False
+        self.sum: Number | None = None
 
     def add(self, result: Mean | Sum, items: int) -> None:
-        weight, self.summed = weight_of(result, items), isinstance(result, Sum)
+        weight = weight_of(result, items)
+        if isinstance(result, Sum):
+            self.sum = weigh(as_number(result.value), weight) + (0.0 if self.sum is None else self.sum)
+            return
+        weight = weight * (weight > EMPTY_WEIGHT)
         self.total = self.total + weigh(as_number(result.value), weight)
         self.weight = self.weight + weight
 
     def merge(self, world: World) -> Score:
         total, weight = float(self.total), float(self.weight)
-        totals, weights, summed = zip(*world.gather((total, weight, self.summed), "the validation scores"))
-        if any(summed):
-            return Score(sum(totals), total, 1.0)
-        return Score(ratio(sum(totals), sum(weights)), ratio(total, weight), ratio(weight, sum(weights), 0.0))
+        own_sum = None if self.sum is None else float(self.sum)
+        totals, weights, sums = zip(*world.gather((total, weight, own_sum), "the validation scores"))
+        if all(each is None for each in sums):
+            return Score(ratio(sum(totals), sum(weights)), ratio(total, weight), ratio(weight, sum(weights), 0.0))
+        own = (own_sum or 0.0) + ratio(total, sum(weights), 0.0)
+        return Score(sum(each or 0.0 for each in sums) + ratio(sum(totals), sum(weights), 0.0), own, 1.0)
 
 
 def _is_torchmetric(metric: Any) -> bool:
     return all(hasattr(metric, method) for method in ("update", "compute", "reset"))
 
 
-def _one_number(metric: Any, result: Any) -> Mean | Sum:
-    result = result if isinstance(result, Mean | Sum) else Mean(result, None)
-    shape = tuple(getattr(result.value, "shape", ()))
-    if math.prod(shape) != 1 or not hasattr(result.value, "__float__"):
-        got = f"shape {shape}" if shape else type(result.value).__name__
+def _parts(metric: Any) -> list[Any]:
+    return list(metric.modules()) if isinstance(metric, torch.nn.Module) else []
+
+
+def _compute_over_ranks(metric: Any) -> Any:
+    with ExitStack() as stack:
+        for part in _parts(metric):
+            if not getattr(part, "sync_on_compute", True):
+                stack.enter_context(part.sync_context())
+        return metric.compute()
+
+
+def _require_one_number(metric: Any, result: Any) -> None:
+    value = result.value if isinstance(result, Mean | Sum) else result
+    shape = tuple(getattr(value, "shape", ()))
+    if math.prod(shape) != 1 or not hasattr(value, "__float__"):
+        got = f"shape {shape}" if shape else type(value).__name__
         raise ValueError(
             f"The metric {metric_name(metric)} must give one number, but gave {got}. Reduce it, e.g. with .mean()."
         )
-    return result
 
 
-def try_metrics(metrics: Sequence[Any], output: Any, target: Any) -> None:
+def require_same_metrics(metrics: Sequence[Any], world: World) -> None:
+    """Scores are merged by their place in the list."""
+    names = [metric_name(metric) for metric in metrics]
+    world.require_same({"the metrics": names}, "Give every rank the same metrics, in the same order.")
+
+
+def try_metrics(metrics: Sequence[Any], output: Any, target: Any, loss: Evaluation) -> None:
     """Catch a metric of the wrong form on a training batch, before an epoch is spent."""
+    refuse_shifted_targets(metrics, output, target, loss)
     for metric in metrics:
         required_output(output)
         if not isinstance(metric, WholeSet) and not _is_torchmetric(metric):
             result = 0.0
             with torch.no_grad(), suppress(Exception):  # it may only work on what the model gives in eval mode
                 result = metric(output, *spread(target))
-            _one_number(metric, result)
+            _require_one_number(metric, result)
 
 
 class Scorer:
-    """The loss and the metrics of one validation pass."""
+    """The loss and the metrics of one validation pass. `mergers` outlast it, with what they have found out."""
 
-    def __init__(self, metrics: Sequence[Any], world: World) -> None:
-        self.world = world
+    def __init__(self, metrics: Sequence[Any], world: World, mergers: dict[int, Merger]) -> None:
+        self.world, self.mergers = world, mergers
         self.metrics = [self._private(metric) if _is_torchmetric(metric) else metric for metric in metrics]
         self.loss, self.averages = _Average(), [_Average() for _ in metrics]
         self.predictions = Predictions() if any(isinstance(each, WholeSet) for each in metrics) else None
+        self.first = True
 
-    def add(self, loss: Mean | Sum, output: Any, target: Any, items: int, keys: np.ndarray | None) -> None:
-        """Take in one real batch."""
+    def add(
+        self, loss: Mean | Sum, evaluation: Evaluation, output: Any, target: Any, items: int, keys: np.ndarray | None
+    ) -> None:
+        """Take in one batch, or with 0 `items` a stand-in. All ranks call this together."""
         self.loss.add(loss, items)
-        if self.predictions:
+        if self.first:
+            refuse_shifted_targets(self.metrics, output, target, evaluation)
+            self.first = False
+        if self.predictions and items:
             self.predictions.add(output, target, items, keys)
         for metric, average in zip(self.metrics, self.averages):
-            required_output(output)
+            arguments = required_output(output), *spread(target)
             if _is_torchmetric(metric):
-                metric.update(output, *spread(target))
+                if items:
+                    metric.update(*arguments)
             elif not isinstance(metric, WholeSet):
-                fn = metric.fn if isinstance(metric, OfMean) else metric
-                average.add(_one_number(metric, fn(output, *spread(target))), items)
+                average.add(self._of_batch(metric, arguments, items), items)
+
+    def _of_batch(self, metric: Any, arguments: tuple[Any, ...], items: int) -> Mean | Sum:
+        fn = metric.fn if isinstance(metric, OfMean) else metric
+        if is_built_in(fn):
+            return counted(fn, *arguments)
+        if id(metric) not in self.mergers:
+            subject = Subject(f"The metric {metric_name(metric)}", fn, partial(_require_one_number, metric))
+            self.mergers[id(metric)] = Merger(subject, self.world)
+        merger = self.mergers[id(metric)]
+        return merger.merged(merger.call(Batch(arguments, count_items(arguments[:2], items), counts=items > 0)))
 
     def merge(self) -> list[Score]:
         """The scores over all ranks, the loss first."""
@@ -107,23 +151,24 @@ class Scorer:
             elif _is_torchmetric(metric):
                 with warnings.catch_warnings():  # an empty shard is no reason to warn
                     warnings.filterwarnings("ignore", ".*called before the ``update`` method")
-                    whole = metric.compute()
+                    whole = _compute_over_ranks(metric)
             elif isinstance(metric, OfMean):
                 whole = metric.finish(float(average.merge(self.world).value))
             else:
                 scores.append(average.merge(self.world))
                 continue
-            value = float(_one_number(metric, whole).value)
+            _require_one_number(metric, whole)
+            value = float(whole.value if isinstance(whole, Mean | Sum) else whole)
             scores.append(Score(value, value, float(self.world.rank == 0)))
         return scores
 
     def _private(self, metric: Any) -> Any:
         """A fresh copy of a torchmetrics object that merges its state through this world, and no other."""
         metric = copy.deepcopy(metric)
-        metric.reset()
-        parts: Any = metric.to(self.world.device).modules() if isinstance(metric, torch.nn.Module) else ()
-        for part in parts:
+        for part in _parts(metric):
+            part.to(self.world.device)
             part.dist_sync_fn, part.distributed_available_fn = self._gather_state, lambda: self.world.size > 1
+        metric.reset()
         return metric
 
     def _gather_state(self, state: torch.Tensor, group: object = None) -> list[torch.Tensor]:

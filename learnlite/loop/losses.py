@@ -1,0 +1,177 @@
+"""The losses of a run: each with its merger, and with what that needs to know of the batch and the model."""
+
+import copy
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..base.randomness import derive_seed, private_random_state, seed_all
+from ..data.batches import count_items, map_leaves, spread, to_device
+from ..data.fetch import load_items
+from ..data.rows import axes_between
+from ..data.shard import Shard
+from ..scores.merging.merger import Merger
+from ..scores.merging.tracer import is_torch_loss
+from ..scores.merging.trials import Batch, Subject, first_part
+from .steps import ComputeLoss
+
+if TYPE_CHECKING:
+    from .run import Run
+
+T = TypeVar("T")
+
+
+class Losses:
+    """A loss may compute other things in training than in validation, so each has a merger for either."""
+
+    def __init__(self, run: "Run") -> None:
+        self.run = run
+        self.shard: Shard | None = None  # of the current pass
+        self.metric_mergers: dict[int, Merger] = {}
+        self._needs_gradients = False  # outside training
+        self._mergers: dict[tuple[int, bool], Merger] = {}
+        self._surveys: dict[tuple[int, bool], tuple[ComputeLoss | None, list[int | None] | None]] = {}
+
+    def merger(self, fn: Callable[..., Any], of_batch: bool) -> Merger:
+        """The merger of a `compute_loss`, which is `of_batch`, or of a `loss_func`."""
+        # A bound method is a new object each time that it is looked up.
+        key = id(getattr(fn, "__self__", None)) ^ id(getattr(fn, "__func__", fn)), self.run.state.train
+        if key not in self._mergers:
+            strategy = self.run.strategy
+            subject = Subject("The loss", fn, _require_one_value, roots=[vars(self.run.learn)])
+            if of_batch:
+                subject.invoke, subject.returns_more = strategy.call, True
+            self._mergers[key] = Merger(subject, self.run.world)
+        return self._mergers[key]
+
+    def whole_batch(self) -> Batch:
+        """The batch in the state, for a `compute_loss`."""
+        run, state = self.run, self.run.state
+        content = run.batch_form((state.last_input, state.last_target)) if run.batch_form else state.last_input
+        keys = None if self.shard is None or state.stand_in else self.shard.item_keys()
+        collate = partial(self._collate, {})
+        return Batch(content, state.n_items or count_items(content), not state.stand_in, keys, collate)
+
+    def outputs(self) -> Batch:
+        """The output and target in the state, for the `loss_func`."""
+        state = self.run.state
+        content = (state.last_output, *spread(state.last_target))
+        axes = self._surveys.get((id(self.run.learn.loss_func), state.train), (None, None))[1]
+        return Batch(content, state.n_items or count_items(content[:2]), not state.stand_in, axes=axes)
+
+    def with_model(self) -> ComputeLoss | None:
+        """The model and the `loss_func` as one loss, if that uses more of the model's work than its output's rows."""
+        loss_func = self.run.learn.loss_func
+        key = id(loss_func), self.run.state.train
+        if key not in self._surveys:
+            needs_model, axes = (False, None) if is_torch_loss(loss_func) else self._survey(loss_func)
+            if not is_torch_loss(loss_func):
+                needs_model = self.run.world.any(needs_model)
+            self._surveys[key] = partial(self._model_then_loss, loss_func) if needs_model else None, axes
+        return self._surveys[key][0]
+
+    def allowing_gradients(self, forward: Callable[[], T]) -> T:
+        """`forward()` in a pass without gradients, but with them for a model or loss that differentiates something."""
+        state = self.run.state
+        given = state.last_input, state.last_target
+        if not self._needs_gradients:
+            try:
+                return forward()
+            except RuntimeError as error:
+                if not re.search("require.? grad|requires_grad|used in the graph", str(error)):
+                    raise
+            self._needs_gradients = True
+            self._mergers = {key: merger for key, merger in self._mergers.items() if key[1]}
+            self._surveys = {key: survey for key, survey in self._surveys.items() if key[1]}
+            state.last_input, state.last_target = given
+        kept = [(p, p.grad) for p in self.run.strategy.model.parameters()]
+        for p, _ in kept:
+            p.grad = None
+        try:
+            with torch.enable_grad():
+                result = forward()
+        finally:
+            for p, grad in kept:
+                p.grad = grad
+        state.last_output = map_leaves(lambda x: x.detach() if isinstance(x, Tensor) else x, state.last_output)
+        return result
+
+    def _model_then_loss(self, loss_func: Callable[..., Any], model: nn.Module, batch: Any) -> Any:
+        output, target = model(*spread(batch[0])), batch[1]
+        if not self.run.world.alone:
+            state = self.run.state
+            state.last_output = output
+            self.run.events.fire("on_loss_begin")
+            output, target = state.last_output, state.last_target
+        return loss_func(output, *spread(target))
+
+    def _survey(self, loss_func: Callable[..., Any]) -> tuple[bool, list[int | None] | None]:
+        """Whether the loss needs the model, and else the axis along which each of its arguments has its rows.
+
+        The model runs on the batch and on a part of it. The loss of the first output must not notice the second run.
+        """
+        run, batch = self.run, self.whole_batch()
+        model = run.learn.model
+        if not run.strategy.runs_whole_batches or any(map(nn.parameter.is_lazy, model.parameters())):
+            return False, None
+
+        def arguments(content: Any) -> tuple[Any, ...]:
+            return model(*spread(content[0])), *spread(content[1])
+
+        def loss_of(args: Sequence[Any]) -> Tensor:
+            seed_all(0)
+            result = loss_func(*args)
+            return getattr(result, "value", result).detach()
+
+        def whole_run() -> tuple[Sequence[Any], Tensor]:
+            args = arguments(batch.content)
+            return map_leaves(_cut_off, args), loss_of(args)
+
+        def part_run() -> tuple[Sequence[Any], bool]:
+            args = arguments(first_part(batch))
+            try:
+                return args, torch.allclose(loss_of(whole), loss, rtol=rehearsal.tolerance, atol=0, equal_nan=True)
+            except Exception:
+                return args, False
+
+        with Subject("", loss_func, _require_one_value, roots=[vars(run.learn)]).rehearsal(run.world) as rehearsal:
+            try:
+                whole, loss = rehearsal.run(whole_run, whole=True)
+                part, independent = rehearsal.run(part_run, whole=False)
+            except Exception:  # a callback may be needed between model and loss; any other error will come again
+                return False, None
+        try:
+            axes = axes_between(whole, part, batch.items)
+        except ValueError:  # the model has reduced the batch to a number of its own, such as an auxiliary loss
+            return True, None
+        return not independent, axes
+
+    def _collate(self, loaded: dict[Any, Any], keys: Sequence[Any]) -> Any:
+        """A batch of these items as the loop would make it. Each is loaded once, so that its augmentation stays."""
+        assert self.shard is not None
+        loader: Any = self.shard.source
+        keys = [key.item() if isinstance(key, np.generic) else key for key in keys]
+        for key in keys:
+            if key not in loaded:
+                with private_random_state(derive_seed(key)):
+                    (loaded[key],) = load_items(loader, [key])
+        batch = to_device(loader.collate_fn([copy.deepcopy(loaded[key]) for key in keys]), self.run.world.device)
+        for transform in self.run.learn.data.transforms(self.run.state.train):
+            batch = transform(batch)
+        return batch
+
+
+def _cut_off(leaf: Any) -> Any:
+    return leaf.detach().clone().requires_grad_(leaf.requires_grad).clone() if isinstance(leaf, Tensor) else leaf
+
+
+def _require_one_value(value: Any) -> None:
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        shape = getattr(value, "shape", None)
+        got = type(value).__name__ if shape is None else f"shape {tuple(shape)}"
+        raise ValueError(f"The loss must be a tensor with one value, but got {got}. Reduce it, e.g. with .mean().")

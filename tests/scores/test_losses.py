@@ -1,0 +1,456 @@
+"""Any loss equals one process, or is refused before the first update."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
+
+from learnlite import Accumulate, Mean, launch, read_metrics
+from tests.scores.catalogue import (
+    COMPARING,
+    MERGING,
+    ce,
+    dice,
+    divided_in_place,
+    each,
+    fit_with,
+    is_refusal,
+    masked_mean,
+    require_one_process,
+)
+from tests.support import On, close, items, learner, net, plain_loop, weights
+
+SAMPLE = ["two sums", "ignored targets plus a term", "a term only if there are positives"]
+
+
+def distributed(learn):
+    return learn.to_distributed()
+
+
+@pytest.mark.parametrize(
+    ("form", "ranks", "bs", "n"), [("loss_func", 2, 4, 19), ("large", 2, 4, 19), ("compute_loss", 3, 2, 14)]
+)
+def test_sums_and_means_in_any_arithmetic(form, ranks, bs, n):
+    def job():
+        return {name: fit_with(distributed, loss, form, n, bs) for name, loss in MERGING.items()}
+
+    for name, outcome in launch(job, ranks)[-1].items():
+        print(name)
+        require_one_process(outcome, MERGING[name], n, bs * ranks)
+
+
+@pytest.mark.parametrize("form", ["loss_func", "large"])
+def test_a_loss_func_may_compare_items(form):
+    def job():
+        return {name: fit_with(distributed, loss, form, 14, 2) for name, loss in COMPARING.items()}
+
+    for name, outcome in launch(job, 3)[-1].items():
+        print(name)
+        require_one_process(outcome, COMPARING[name], 14, 6)
+
+
+@pytest.mark.parametrize("bs", [3, 4])
+def test_a_compute_loss_that_compares_items_is_refused(bs):
+    def job():
+        return {name: fit_with(distributed, loss, "compute_loss", bs=bs) for name, loss in COMPARING.items()}
+
+    for outcomes in launch(job, 2):
+        assert [name for name, outcome in outcomes.items() if not is_refusal(outcome)] == []
+
+
+def test_a_comparison_that_first_batches_of_one_class_hide_is_found_later():
+    x, y = items(400).tensors
+    y[:320] = 0
+    loss = COMPARING["class weights from the batch"]
+    learn = learner(TensorDataset(x, y), None, 8, compute_loss=lambda m, b: loss(m(b[0]), b[1]))
+    with pytest.raises(ValueError, match="gather_batch"):
+        learn.to_distributed(nprocs=2).fit(11)
+
+
+def test_ranks_with_one_item_each_still_notice_a_loss_that_compares_them():
+    def job():
+        return [fit_with(distributed, COMPARING["dice per class"], form, 9, 1) for form in ("large", "compute_loss")]
+
+    gathered, refused = launch(job, 2)[0]
+    require_one_process(gathered, COMPARING["dice per class"], 9, 2)
+    assert is_refusal(refused)
+
+
+@pytest.mark.parametrize("name", SAMPLE)
+def test_on_every_kind_of_ranks(everywhere, name):
+    def job(spread):
+        return [fit_with(spread, MERGING[name], form, 17) for form in ("loss_func", "compute_loss")]
+
+    for outcome in everywhere(job)[-1]:
+        require_one_process(outcome, MERGING[name], 17)
+    close(read_metrics("tmp")[0], outcome[1])
+
+
+@pytest.mark.parametrize("form", ["loss_func", "compute_loss"])
+def test_accumulation_equals_one_process_and_for_one_count_a_larger_batch(form):
+    one_count = {name: MERGING[name] for name in ("two sums", "mean times length", "masked mean", "divided in place")}
+    losses = {**one_count, "two counts": MERGING["ignored targets plus a term"], "dice": dice}
+
+    def job():
+        return {name: fit_with(distributed, loss, form, 21, 3, accumulate=2) for name, loss in losses.items()}
+
+    for name, outcome in launch(job, 2)[0].items():
+        print(name)
+        close(outcome[0], fit_with(lambda learn: learn, losses[name], form, 21, 6, accumulate=2)[0])
+        if name in one_count:
+            batches = DataLoader(items(21), 12)
+            close(outcome[0], plain_loop(batches, None, 2, 0.02, torch.optim.SGD, losses[name])[0])
+
+
+@pytest.mark.parametrize("loss", [divided_in_place, masked_mean, MERGING["two sums"]])
+def test_the_validation_loss_of_one_count_is_that_of_the_whole_set(loss):
+    x, y = items(19, 1).tensors
+    close(learner(valid=19, loss_func=loss).validate(), [loss(net()(x), y).item()])
+
+
+def test_a_batch_without_labels_does_not_turn_a_mean_into_a_sum():
+    def loss(output, target):
+        return ce(output, target) if target.any() else output.sum() * 0
+
+    x, y = items(12).tensors
+    y[8:] = 0
+    close(learner(valid=TensorDataset(x, y), loss_func=loss).validate(), [ce(net()(x[:8]), y[:8]).item() * 8 / 12])
+
+
+def penalty(model):
+    return 0.1 * sum(p.square().sum() for p in model.parameters())
+
+
+@pytest.mark.parametrize("where", ["compute_loss", "loss_func", "callback"])
+def test_a_penalty_on_the_weights_counts_once_beside_a_sum(where):
+    def job():
+        model = net()
+        options = {"loss_func": lambda o, t: ce(o, t, reduction="sum") + penalty(model)}
+        if where == "compute_loss":
+            options = {"compute_loss": lambda m, b: ce(m(b[0]), b[1], reduction="sum") + penalty(m)}
+        elif where == "callback":
+            add = On(backward_begin=lambda _, state: {"last_loss": state.last_loss + penalty(model)})
+            options = {"loss_func": nn.CrossEntropyLoss(reduction="sum"), "callbacks": [add]}
+        learner(14, None, 2, model, **options).to_distributed().fit(2, 0.02)
+        return weights(model)
+
+    model = net()
+    plain_loop(
+        DataLoader(items(14), 6), model, 2, 0.02, loss_func=lambda o, t: ce(o, t, reduction="sum") + penalty(model)
+    )
+    close(launch(job, 3)[0], model)
+
+
+@pytest.mark.parametrize("form", ["loss_func", "compute_loss"])
+def test_callbacks_may_change_a_merged_loss_or_skip_a_ranks_batch(form):
+    loss = MERGING["ignored targets plus a term"]
+
+    def job():
+        change = On(backward_begin=lambda _, s: {"last_loss": 3 * s.last_loss})
+        skip = On(rank=1, backward_begin=lambda _, s: {"skip_bwd": s.iteration == 1})
+        options = {"compute_loss": lambda m, b: loss(m(b[0]), b[1])} if form == "compute_loss" else {}
+        learn = learner(24, None, loss_func=loss, callbacks=[change, skip], **options)
+        learn.to_distributed().fit(1, 0.02)
+        return weights(learn.model)
+
+    batches = list(DataLoader(items(24), 8))
+    batches[1] = [part[:4] for part in batches[1]]
+    close(launch(job, 2)[0], plain_loop(batches, lr=0.02, loss_func=lambda o, t: 3 * loss(o, t))[0])
+
+
+class Changing:
+    """A loss that counts its own calls: a term is annealed, and another comes on every third step."""
+
+    def __init__(self):
+        self.calls = 0
+
+    def __call__(self, output, target):
+        self.calls += 1
+        loss = ce(output, target, ignore_index=0) + (self.calls - 1) / 10 * output.square().mean()
+        return loss + output[target > 0].abs().mean() if self.calls % 3 == 0 else loss
+
+
+@pytest.mark.parametrize("form", ["loss_func", "compute_loss"])
+def test_a_loss_that_changes_from_step_to_step(form):
+    def job():
+        loss = Changing()
+        options = {"compute_loss": lambda m, b: loss(m(b[0]), b[1])} if form == "compute_loss" else {}
+        learn = learner(39, None, loss_func=loss, **options)
+        learn.to_distributed().fit(2, 0.02)
+        return weights(learn.model), loss.calls
+
+    trained, calls = launch(job, 2)[0]
+    close(trained, plain_loop(DataLoader(items(39), 8), epochs=2, lr=0.02, loss_func=Changing())[0])
+    assert calls == 10
+
+
+NOISES = {
+    "normal": lambda o: torch.randn_like(o),
+    "dropout": lambda o: F.dropout(o, 0.3),
+    "by probability": lambda o: torch.bernoulli(o.detach().sigmoid()),
+    "numpy": lambda o: torch.from_numpy(np.random.rand(*o.shape)).to(o.device),
+    "own generator": lambda o: torch.from_numpy(np.random.default_rng().random(o.shape)).to(o.device),
+    "one number": lambda o: random.random() * o,
+}
+
+
+def test_noise_is_merged_by_the_same_rules_and_never_refused():
+    def noisy(noise):
+        # The noise is large to the check, which looks at each term, and too small to move the result.
+        return lambda o, t: ce(o, t, ignore_index=0) + 1e-13 * (o + noise(o)).square().sum()
+
+    def job():
+        return {name: fit_with(distributed, noisy(noise), "compute_loss", 19) for name, noise in NOISES.items()}
+
+    expected, _ = plain_loop(DataLoader(items(19), 8), None, 2, 0.02, torch.optim.SGD, noisy(lambda o: 0))
+    for name, outcome in launch(job, 2)[0].items():
+        assert not isinstance(outcome[0], str), name
+        close(outcome[0], expected)
+
+
+def test_a_branch_taken_by_chance_is_not_refused():
+    def loss(output, target):
+        return ce(output, target) if random.random() < 0.5 else each(output, target).mean()
+
+    require_one_process(launch(lambda: fit_with(distributed, loss, "compute_loss"), 2)[0], loss)
+
+
+def test_dropout_and_batchnorm_neither_hide_nor_fake_a_comparison_of_items():
+    def job():
+        losses = MERGING["two sums"], COMPARING["in-batch negatives"]
+        model = lambda: net(nn.BatchNorm1d(5), nn.Dropout())
+        return [fit_with(distributed, loss, "compute_loss", model=model())[0] for loss in losses]
+
+    merged, refused = launch(job, 2)[0]
+    assert merged.isfinite().all() and "gather_batch" in refused
+
+
+def test_mean_without_a_count_accepts_an_average_of_the_ranks():
+    def halves(output, target):
+        return sum(dice(o, t, 0) * len(t) for o, t in zip(output.split(4), target.split(4))) / len(target)
+
+    outcome = launch(lambda: fit_with(distributed, lambda o, t: Mean(dice(o, t, 0)), "compute_loss", 23), 2)[0]
+    close(outcome[0], plain_loop(DataLoader(items(23), 8), None, 2, 0.02, torch.optim.SGD, halves)[0])
+
+
+def test_large_outputs_are_gathered_only_for_a_loss_that_needs_it():
+    def most_rows(loss):
+        def counting(output, target):
+            if not learn.world.standing_in:
+                learn.rows.append(len(target))
+            return loss(output, target)
+
+        learn = learner(32, None, 8, nn.Linear(4, 9000).double(), loss_func=counting)
+        learn.rows = []
+        learn.to_distributed().fit(1)
+        return max(learn.rows)
+
+    losses = masked_mean, COMPARING["in-batch negatives"]
+    assert launch(lambda: [most_rows(loss) for loss in losses], 2)[0] == [8, 16]
+
+
+def test_a_compiled_model_with_its_loss_inside_stays_one_graph():
+    loss = MERGING["masked mean"]
+
+    class WithLoss(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = net()
+
+        def forward(self, x, y):
+            output = self.net(x)
+            return 1 - 2 * loss(output, y) + ce(output, y, ignore_index=1) / 3
+
+    def job():
+        graphs = []
+        learn = learner(24, None, model=WithLoss(), compute_loss=lambda model, batch: model(*batch))
+        learn.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+        learn.to_distributed().fit(1, 0.02)
+        return weights(learn.model), len(graphs)
+
+    whole = lambda o, t: 1 - 2 * loss(o, t) + ce(o, t, ignore_index=1) / 3
+    trained, graphs = launch(job, 2)[0]
+    close(trained, plain_loop(DataLoader(items(24), 8), lr=0.02, loss_func=whole)[0])
+    assert graphs == 1
+
+
+def train_both_ways(build, bs=3, ranks=2):
+    """`build(bs)` makes a learner. Its weights and losses on several ranks are those of one process."""
+
+    def result(learn):
+        learn.fit(2, 0.02)
+        return weights(learn.model), learn.recorder.losses, learn.recorder.val_losses
+
+    for spread, alone in zip(launch(lambda: result(build(bs).to_distributed()), ranks)[0], result(build(bs * ranks))):
+        close(spread, alone)
+
+
+def join_graphs(graphs):
+    sizes = torch.tensor([len(x) for x, _ in graphs])
+    x, y = map(torch.cat, zip(*graphs))
+    return {"x": x, "y": y, "graph": torch.arange(len(graphs)).repeat_interleave(sizes), "sizes": sizes}
+
+
+def test_a_mean_over_the_nodes_of_graphs_beside_one_over_the_graphs():
+    graphs = [items(1 + 7 * i % 5, i).tensors for i in range(11)]
+
+    def compute_loss(model, batch):
+        output = model(batch["x"])
+        pooled = output.new_zeros(len(batch["sizes"]), 3).index_add(0, batch["graph"], output)
+        return each(output, batch["y"]).mean() + pooled.square().mean()
+
+    def build(bs):
+        loader = DataLoader(graphs, bs, collate_fn=join_graphs)
+        return learner(loader, loader, compute_loss=compute_loss)
+
+    train_both_ways(build)
+
+
+def test_a_batch_that_its_collate_function_has_thinned():
+    def thin(rows):
+        return default_collate([{"x": x, "y": y} for x, y in rows if x[0] > -1])
+
+    def build(bs):
+        loader = DataLoader(items(24), bs, collate_fn=thin)
+        return learner(loader, loader, compute_loss=lambda m, b: each(m(b["x"]), b["y"]).sum() / len(b["y"]))
+
+    train_both_ways(build, 4)
+
+
+class Keeping(nn.Module):
+    """It keeps a term for the loss, or returns it."""
+
+    def __init__(self, returns):
+        super().__init__()
+        self.net, self.returns = net(), returns
+
+    def forward(self, x):
+        output = self.net(x)
+        self.term = output.square().sum()
+        return (output, self.term) if self.returns else output
+
+
+@pytest.mark.parametrize("returns", [False, True])
+def test_a_summed_term_that_the_model_computes(returns):
+    def build(bs):
+        model = Keeping(returns)
+        if returns:
+            return learner(bs=bs, model=model, loss_func=lambda o, t: ce(o[0], t) + 0.1 * o[1])
+        return learner(bs=bs, model=model, loss_func=lambda o, t: ce(o, t) + 0.1 * model.term)
+
+    train_both_ways(build)
+
+
+class Scaled(nn.Module):
+    """Its rows lie along the second axis, and it also returns a weight."""
+
+    def __init__(self):
+        super().__init__()
+        self.net, self.scale = net(), nn.Parameter(torch.ones(()).double())
+
+    def forward(self, x):
+        return self.net(x).T, self.scale.exp()
+
+
+def test_outputs_with_rows_on_another_axis_and_one_without_any():
+    loss = lambda output, target: COMPARING["in-batch negatives"](output[0].T * output[1], target)
+    train_both_ways(lambda bs: learner(bs=bs, model=Scaled(), loss_func=loss))
+
+
+def test_targets_that_a_callback_keeps_for_the_loss():
+    def build(bs):
+        keep = On(batch_begin=lambda learn, state: setattr(keep, "other", 2 - state.last_target))
+        return learner(bs=bs, loss_func=lambda o, t: ce(o, t) + ce(o, keep.other, ignore_index=1), callbacks=[keep])
+
+    train_both_ways(build, 4)
+
+
+@pytest.mark.parametrize("name", ["ignored targets plus a term", "centred"])
+def test_a_loss_that_takes_one_batch_size_only(name):
+    loss = {**MERGING, **COMPARING}[name]
+
+    def build(bs):
+        return learner(24, None, bs, compute_loss=lambda m, b: loss(m(b[0].view(bs, 4)), b[1]))
+
+    if name in MERGING:
+        train_both_ways(build, 4)
+    else:
+        with pytest.raises(ValueError, match="gather_batch"):
+            build(4).to_distributed(nprocs=2).fit(1)
+
+
+def test_a_loss_that_cannot_be_checked_is_refused():
+    class Opaque:
+        def __init__(self, rows):
+            self.x, self.y = default_collate(rows)
+
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(items(16))
+
+    def compute_loss(model, batch):
+        return each(model(batch.x.to(learn.device)), batch.y.to(learn.device)).sum() / 4
+
+    learn = learner(DataLoader(Stream(), 4, collate_fn=Opaque), None, compute_loss=compute_loss)
+    with pytest.raises(ValueError, match="could not be checked.*Mean"):
+        learn.to_distributed(nprocs=2).fit(1)
+
+
+def test_a_loss_that_differentiates_the_model_validates():
+    def compute_loss(model, batch):
+        x = batch[0].clone().requires_grad_()
+        output = model(x)
+        (slope,) = torch.autograd.grad(output.sum(), x, create_graph=True)
+        return ce(output, batch[1]) + slope.square().mean(), output, batch[1]
+
+    train_both_ways(lambda bs: learner(bs=bs, compute_loss=compute_loss))
+    learn = learner(compute_loss=compute_loss)
+    close(learn.validate(), [compute_loss(net(), items(7, 1).tensors)[0].item()])
+    assert not learn.get_preds()[0].requires_grad
+
+
+class Remembering(nn.Module):
+    """It changes a buffer, a weight and an attribute at each call."""
+
+    def __init__(self):
+        super().__init__()
+        self.net, self.scale, self.calls = net(nn.BatchNorm1d(5), nn.Dropout()), nn.Parameter(torch.ones(())), 0
+        self.register_buffer("total", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += 1
+        self.total += 1
+        with torch.no_grad():
+            self.scale.mul_(0.9)
+        return self.net(x) * self.scale
+
+
+def test_the_check_leaves_no_trace(capsys):
+    def job(declare):
+        seen, model, own = [], Remembering(), np.random.default_rng(0)
+
+        def compute_loss(model, batch):
+            print("called")
+            seen.append((torch.rand(()).item(), np.random.rand(), random.random(), own.random()))
+            output = model(batch[0])
+            return declare(ce(output, batch[1]) + output.square().mean())
+
+        learner(24, None, model=model, compute_loss=compute_loss).to_distributed().fit(1, 0.1)
+        return torch.cat([t.flatten() for t in model.state_dict().values()]).cpu(), seen, model.calls
+
+    checked, unchecked = launch(lambda: [job(lambda loss: loss), job(Mean)], 2)[0]
+    close(checked[0], unchecked[0])
+    assert checked[1:] == unchecked[1:] and checked[2] == 3
+    assert capsys.readouterr().out.count("called") == 2 * 2 * 3
+
+
+def test_accumulation_in_one_process_is_never_refused():
+    loss = COMPARING["in-batch negatives"]
+    learn = learner(8, None, compute_loss=lambda m, b: loss(m(b[0]), b[1]), callbacks=[Accumulate(2)])
+    learn.fit(1, 0.1)
+    halves = lambda o, t: (loss(o[:4], t[:4]) + loss(o[4:], t[4:])) / 2
+    close(learn.model, plain_loop(DataLoader(items(8), 8), loss_func=halves)[0])

@@ -237,3 +237,8 @@ def restorer(tensor: Tensor) -> Callable[[], None]:
 def running_eagerly() -> AbstractContextManager[object]:
     """Compiled code runs as plain Python for the length of a block. Nothing is imported for it."""
     return torch.compiler.set_stance("force_eager") if PRELOADED in sys.modules else nullcontext()
+
+
+def unwatched() -> AbstractContextManager[object]:
+    """No `TorchFunctionMode` sees the calls of a block."""
+    return torch._C.DisableTorchFunction()

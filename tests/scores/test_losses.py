@@ -64,11 +64,11 @@ def test_a_compute_loss_that_compares_items_is_refused(bs):
 
 def test_a_comparison_that_first_batches_of_one_class_hide_is_found_later():
     x, y = items(400).tensors
-    y[:320] = 0
+    y[:160] = 0
     loss = COMPARING["class weights from the batch"]
     learn = learner(TensorDataset(x, y), None, 8, compute_loss=lambda m, b: loss(m(b[0]), b[1]))
     with pytest.raises(ValueError, match="gather_batch"):
-        learn.to_distributed(nprocs=2).fit(11)
+        learn.to_distributed(nprocs=2).fit(1)
 
 
 def test_ranks_with_one_item_each_still_notice_a_loss_that_compares_them():

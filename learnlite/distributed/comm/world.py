@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ...base.device import keeps_numbers, own_backend
-from ...base.torch_private import default_store
+from ...base.torch_private import default_store, unwatched
 from ...base.world import NeedsOtherRanks, Number, World
 from . import same_host
 from .device_link import DeviceLink, default_backend_for
@@ -69,7 +69,8 @@ class GroupWorld(World):
             return super().sum(value)
         self.asked_by = "sum"
         if isinstance(value, Tensor):
-            return _Sum.apply(value, self, self.standing_in)
+            with unwatched():  # the trace of a loss must be the same as where the loss is rehearsed alone
+                return _Sum.apply(value, self, self.standing_in)
         parts = self.gather(value * 0 if self.standing_in else value, "world.sum")
         return sum(parts[1:], parts[0])
 

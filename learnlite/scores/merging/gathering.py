@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...base.torch_private import unwatched
 from ...base.world import World, current_world
 from ...data.batches import cpu_copy, map_leaves, to_device
 from ...data.rows import PerItem, Rows
@@ -39,7 +40,8 @@ def _gather_tensor(x: Tensor, world: World) -> Tensor:
     if len({rank[1:] for rank in ranks}) > 1:
         found = "; ".join(f"{dtype} {shape} on rank {rank}" for rank, (_, shape, dtype) in enumerate(ranks))
         raise ValueError(f"gather_batch needs rows of one shape and type, but got {found}. Pool or pad them first.")
-    return _Gather.apply(x, world, [rank[0] for rank in ranks])
+    with unwatched():
+        return _Gather.apply(x, world, [rank[0] for rank in ranks])
 
 
 class _Gather(torch.autograd.Function):

@@ -79,7 +79,7 @@ class Rehearsal:
             hold(private.running_eagerly())
             hold(swapped(world, "alone", True))
             hold(swapped(world, "standing_in", True))  # tells hooks that this batch counts for nothing
-            hold(swapped(world, "over_all_ranks", self._share))
+            hold(swapped(world, "over_all_ranks", self._from_world))
             hold(swapped(world, "asked_by", None))
             if world.size == 1:  # a loss written for DDP then takes its path for one process
                 hold(swapped(torch.distributed, "is_initialized", lambda: False))
@@ -96,6 +96,11 @@ class Rehearsal:
             self.draws = zlib.crc32(repr((host_random_state(), kernels.unsteady)).encode())
         self.tolerance = max([self.tolerance, *(TOLERANCES.get(dtype, 0.0) for dtype in kernels.dtypes)])
         return result
+
+    def _from_world(self, own: Any) -> Any:
+        """A new object, as from the real world, so that no trace shows how it came about."""
+        with private.unwatched():
+            return self._share(own.clone() if isinstance(own, Tensor) else own * 1)
 
     def _share(self, own: T) -> T:
         if self.recalled is not None:

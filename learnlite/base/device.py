@@ -57,7 +57,11 @@ def identity(index: int) -> str:
 
 def current_gpu() -> torch.device | None:
     """The GPU that `.cuda()` would use; None if this process has not started on GPUs."""
-    if not (gpu_count() and _module(_accelerator()).is_initialized()):
+    try:  # counting the GPUs would start the driver, in a CPU job or a loader's worker too
+        kind = torch.accelerator.current_accelerator()
+    except RuntimeError:  # torch 2.6, where there is none
+        return None
+    if not (kind and is_gpu(kind) and _module(kind).is_initialized()):
         return None
     return gpu(torch.accelerator.current_device_index())
 

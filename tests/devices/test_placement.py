@@ -118,6 +118,18 @@ assert use(learner(model=net(nn.BatchNorm1d(5)).to(1), device=None).to_distribut
     run(sys.executable, program)
 
 
+def test_a_fit_on_the_cpu_leaves_the_driver_free_for_forked_children():
+    program = script("""
+import os, torch
+from tests.support import learner
+learner(device="cpu").fit(1)
+if os.fork() == 0:
+    os._exit(torch.cuda._is_in_bad_fork())
+assert os.wait()[1] == 0
+""")
+    run(sys.executable, program)
+
+
 def test_the_template_has_not_started_the_driver():
     """A rank that was forked after that could use no GPU."""
     assert launch(lambda: (torch.cuda._is_in_bad_fork(), opened_gpus()), 2) == [(False, [0]), (False, [1])]

@@ -95,8 +95,8 @@ class Merger:
             return evaluation.declared
         assert evaluation.tracer is not None
         alone = self.world.size == 1
-        if alone and self.uses_world:
-            return Mean(evaluation.value, evaluation.batch.items)
+        if self.uses_world:
+            return Mean(evaluation.value, evaluation.batch.items) if alone else None
         if plain := evaluation.tracer.torch_loss(evaluation.value, only_call=not alone):
             return Sum(evaluation.value) if plain.reduction == "sum" else Mean(evaluation.value, plain.count)
         trace = self._trace(evaluation)

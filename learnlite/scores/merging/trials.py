@@ -1,6 +1,6 @@
 """Run a loss on a whole batch and on parts of it, to see how they relate."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -71,7 +71,7 @@ class NoTrial(Exception):
 def own_trials(subject: Subject, world: World, batch: Batch) -> list[Trial]:
     """Trials on this rank's batch, cut in the first way that the loss accepts."""
     reason = "it is not clear how to cut its batch into items"
-    cutters = list(_cutters(batch))
+    cutters = _cutters(batch)
     cutters += [replace(cutter, sides=True) for cutter in cutters[:1]]
     for cutter in cutters:
         try:
@@ -122,27 +122,30 @@ def first_part(batch: Batch) -> Any:
     return None
 
 
-def _cutters(batch: Batch) -> Iterator[_Cutter]:
+def _cutters(batch: Batch) -> list[_Cutter]:
     """Slicing comes first where each tensor plainly has a row per item, as it reads nothing from the dataset."""
-    rows = batch.rows()
-    sliced = [] if rows is None or not rows.is_even else [_Cutter(rows.take, rows.count)]
-    plain = rows is not None and rows.count == batch.items and rows.is_plain and set(rows.axes) <= {0, None}
-    yield from sliced if plain else []
+    rows, cutters = batch.rows(), []
+    if rows is not None and rows.is_even:
+        cutters.append(_Cutter(rows.take, rows.count))
     if batch.collate is not None and batch.keys is not None and len(batch.keys):
-        yield _Cutter(partial(_collate_at, batch.collate, batch.keys), len(batch.keys))
-    yield from [] if plain else sliced
+        cutters.append(_Cutter(partial(_collate_at, batch.collate, batch.keys), len(batch.keys)))
+    plain = rows is not None and rows.count == batch.items and rows.is_plain and set(rows.axes) <= {0, None}
+    return cutters if plain else cutters[::-1]
 
 
-def _joint_cutters(world: World, own: Batch, batches: Sequence[Batch]) -> Iterator[tuple[_Cutter, list[int]]]:
+def _joint_cutters(world: World, own: Batch, batches: Sequence[Batch]) -> list[tuple[_Cutter, list[int]]]:
     ranks: list[Rows] = [each.content for each in batches]
     sliceable = all(rows is not None and rows.is_even and rows.axes == ranks[0].axes for rows in ranks)
     plain = sliceable and all(rows.is_plain and rows.count == each.items for rows, each in zip(ranks, batches))
-    if not plain and own.collate is not None and all(each.keys for each in batches):
-        keys = [key for each in batches for key in each.keys or ()]
-        yield _Cutter(partial(_collate_at, own.collate, keys), len(keys)), [len(each.keys or ()) for each in batches]
+    cutters = []
     if sliceable:
         sizes = [rows.count for rows in ranks]
-        yield _Cutter(lambda index: to_device(join(ranks).take(index), world.device), sum(sizes)), sizes
+        cutters.append((_Cutter(lambda index: to_device(join(ranks).take(index), world.device), sum(sizes)), sizes))
+    if own.collate is not None and all(each.keys for each in batches):
+        keys = [key for each in batches for key in each.keys]
+        cutter = _Cutter(partial(_collate_at, own.collate, keys), len(keys))
+        cutters.append((cutter, [len(each.keys) for each in batches]))
+    return cutters if plain else cutters[::-1]
 
 
 def _collate_at(collate: Callable[[Sequence[Any]], Any], keys: Sequence[Any], index: list[int]) -> Any:

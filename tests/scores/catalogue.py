@@ -62,6 +62,13 @@ def loop_over_items(output, target):
     return sum(row[: label + 1].square().mean() for row, label in zip(output, target.tolist())) / len(target)
 
 
+def loop_with_its_first_turn_apart(output, target):
+    loss = output[0].square().mean()
+    for row in output[1:]:
+        loss = loss + row.square().mean()
+    return loss / len(output)
+
+
 def dice(output, target, axes=None):
     p, hot = output.softmax(1), F.one_hot(target, 3)
     return 1 - ((2 * (p * hot).sum(axes) + 1) / ((p**2 + hot).sum(axes) + 1)).mean()
@@ -109,6 +116,7 @@ MERGING = {
     "a term or a zero": boxes_or_zero,
     "a loop over heads": one_head_per_class,
     "a loop over items": loop_over_items,
+    "a loop with its first turn apart": loop_with_its_first_turn_apart,
     "root of a mean": lambda o, t: F.mse_loss(o[:, 0], t.double()).sqrt(),
     "norm": lambda o, t: torch.linalg.vector_norm(o - t[:, None]),
     "dice": dice,

@@ -253,6 +253,19 @@ def test_large_outputs_are_gathered_only_for_a_loss_that_needs_it():
     assert launch(lambda: [most_rows(loss) for loss in losses], 2)[0] == [8, 16]
 
 
+def test_half_precision_does_not_hide_that_large_outputs_must_be_gathered():
+    x, y = items(16).tensors
+
+    def first_loss(spread, bs):
+        loss = lambda o, t: dice(o[:, :3].float(), t, 0) + 0 * torch.cdist(o, o).mean()
+        torch.manual_seed(0)
+        learn = learner(TensorDataset(x.float(), y), None, bs, nn.Linear(4, 9000), loss_func=loss).to_bf16()
+        spread(learn).fit(1, 0.0)
+        return learn.recorder.losses
+
+    close(launch(lambda: first_loss(distributed, 8), 2)[0], first_loss(lambda learn: learn, 16), 1e-6)
+
+
 def test_a_compiled_model_with_its_loss_inside_stays_one_graph():
     loss = MERGING["masked mean"]
 

@@ -87,10 +87,10 @@ def derive(trial: Trial, others: Sequence[Trial]) -> tuple[Formula, set[Key]]:
                 rules[node.key] = Constant()
             continue
         # What a loop over the items or Python's arithmetic made may merge once it has been put together.
-        if beyond_help := [leaf for leaf in blamed if leaf.dtype is not None and not trial.in_uneven_loop(leaf)]:
-            failed[node.key] = beyond_help[0]
-        elif (rule := _first_that_holds(node, trial, others)) is None:
-            failed[node.key] = blamed[0] if blamed else node
+        curable = [leaf for leaf in blamed if leaf.dtype is None or trial.in_uneven_loop(leaf)]
+        rule = _first_that_holds(node, trial, others) if curable or not blamed else None
+        if rule is None:
+            failed[node.key] = [*curable, *blamed, node][0]
         else:
             rules[node.key] = rule
             cuts |= {node.key} if blamed else set()

@@ -7,6 +7,7 @@ merged numbers (`formula.py`), by rules that were checked on a batch and its par
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -59,6 +60,7 @@ class Merger:
         self.situation: Situation = frozenset()  # of the latest step
         self.formula: Formula | None = None
         self.calls = 0
+        self.autocast: torch.dtype | None = None  # of the latest call
         self.uses_world = False  # then its numbers are the whole batch's in part, and batches count by their items
         self.unmergeable: set[int] = set()  # in one process, the forms that count by items
 
@@ -77,6 +79,8 @@ class Merger:
     def call(self, batch: Batch) -> Evaluation:
         """The loss of this rank's batch, or of the whole batch if that is gathered."""
         self.calls += 1
+        kind = self.world.device.type
+        self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         if not self.surveyed:
             self._survey(batch)
         if self.collective:
@@ -108,6 +112,13 @@ class Merger:
 
     def settle(self, evaluation: Evaluation, counts: bool) -> Mean | Sum:
         """This rank's part, worked out with the others. A batch that `counts` not is left out of the whole."""
+        with self._as_when_called():
+            return self._settle(evaluation, counts)
+
+    def _as_when_called(self) -> AbstractContextManager[object]:
+        return torch.autocast(self.world.device.type, self.autocast) if self.autocast else nullcontext()
+
+    def _settle(self, evaluation: Evaluation, counts: bool) -> Mean | Sum:
         if evaluation.whole is None:
             try:
                 return self._settle_by_formula(evaluation, counts)
@@ -207,7 +218,8 @@ class Merger:
             return known[0]
         if form not in self.unmergeable:
             try:
-                return self.knowledge.formulas([part], recheck=False)[1][0]
+                with self._as_when_called():
+                    return self.knowledge.formulas([part], recheck=False)[1][0]
             except Unmergeable:
                 self.unmergeable.add(form)
         return None

@@ -4,8 +4,8 @@ import io
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, redirect_stdout
-from functools import cache
+from contextlib import AbstractContextManager, ExitStack, redirect_stdout
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -45,6 +45,12 @@ class Rehearsal:
         self.recalled: Iterator[Any] | None = None
         self.asked_by: str | None = None  # the world's, after the latest run
         self.tolerance = TOLERANCES[torch.float64]
+        # Full precision shows small differences, and without activations the run needs little memory.
+        # Each is given up, the last first, if the loss fails with it.
+        self.preferences: list[Callable[[], AbstractContextManager[object]]] = [
+            partial(torch.autocast, world.device.type, enabled=False),
+            partial(torch.autograd.graph.saved_tensors_hooks, lambda _: None, _refuse_backward),
+        ]
         self.draws = 0  # a fingerprint of the random numbers that the latest run used and that were not steady
 
     def __enter__(self) -> "Rehearsal":
@@ -55,11 +61,13 @@ class Rehearsal:
 
     def run(self, fn: Callable[[], T], whole: bool, seed: int = 0) -> T:
         """`fn()`, after which all that `roots` lead to is as it was."""
-        try:
-            with torch.autograd.graph.saved_tensors_hooks(lambda _: None, _refuse_backward):  # keeps no activations
+        while True:
+            try:
                 return self._run(fn, whole, seed)
-        except RuntimeError:  # it differentiates something itself; any other error comes again
-            return self._run(fn, whole, seed)
+            except RuntimeError:
+                if not self.preferences:
+                    raise
+                self.preferences.pop()
 
     def _run(self, fn: Callable[[], T], whole: bool, seed: int) -> T:
         world = self.world
@@ -75,7 +83,8 @@ class Rehearsal:
             hold(private_random_state(seed))
             hold(redirect_stdout(io.StringIO()))
             hold(warnings.catch_warnings(action="ignore"))
-            hold(torch.autocast(world.device.type, enabled=False))
+            for preference in self.preferences:
+                hold(preference())
             hold(private.running_eagerly())
             hold(swapped(world, "alone", True))
             hold(swapped(world, "standing_in", True))  # tells hooks that this batch counts for nothing

@@ -71,7 +71,7 @@ class NoTrial(Exception):
 def own_trials(subject: Subject, world: World, batch: Batch) -> list[Trial]:
     """Trials on this rank's batch, cut in the first way that the loss accepts."""
     reason = "it is not clear how to cut its batch into items"
-    cutters = _cutters(batch)
+    cutters = [each for cutter in _cutters(batch) for each in _precisions(subject, cutter)]
     cutters += [replace(cutter, sides=True) for cutter in cutters[:1]]
     for cutter in cutters:
         try:
@@ -107,10 +107,11 @@ def joint_trial(subject: Subject, world: World, own: Batch, batches: Sequence[Ba
     reason = "it is not clear how to join the ranks' batches"
     for cutter, sizes in _joint_cutters(world, own, batches):
         parts = [list(range(sum(sizes[:i]), sum(sizes[: i + 1]))) for i in range(len(sizes))]
-        try:
-            return [_trial(subject, world, cutter, list(range(cutter.count)), parts)]
-        except Exception as error:
-            reason = f"on the ranks' batches together it raised {error!r}"
+        for each in _precisions(subject, cutter):
+            try:
+                return [_trial(subject, world, each, list(range(cutter.count)), parts)]
+            except Exception as error:
+                reason = f"on the ranks' batches together it raised {error!r}"
     raise NoTrial(reason)
 
 
@@ -146,6 +147,18 @@ def _joint_cutters(world: World, own: Batch, batches: Sequence[Batch]) -> list[t
         cutter = _Cutter(partial(_collate_at, own.collate, keys), len(keys))
         cutters.append((cutter, [len(each.keys) for each in batches]))
     return cutters if plain else cutters[::-1]
+
+
+def _precisions(subject: Subject, cutter: _Cutter) -> list[_Cutter]:
+    """Outputs in half precision are tried in single precision first, where rounding hides less."""
+    return [cutter] if subject.returns_more else [replace(cutter, take=partial(_widened, cutter.take)), cutter]
+
+
+def _widened(take: Callable[[list[int]], Any], index: list[int]) -> Any:
+    def widen(leaf: Any) -> Any:
+        return leaf.float() if isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.itemsize < 4 else leaf
+
+    return map_leaves(widen, take(index))
 
 
 def _collate_at(collate: Callable[[Sequence[Any]], Any], keys: Sequence[Any], index: list[int]) -> Any:

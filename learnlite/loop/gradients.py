@@ -34,6 +34,7 @@ class Gradients:
         counts = not (state.skip_bwd or state.stand_in)
         role: Role = "full" if counts else "absent"
         if strategy.world.size == 1 and closes and self.window is None:
+            strategy.describe_step()  # it follows a change of the trainable layers
             loss = merger.merged(evaluation)
             objective, anyone_idle = state.last_loss, False
             own = as_number(loss.value)

@@ -116,6 +116,16 @@ def test_generator_and_discriminator(everywhere):
         assert saved == [2, 4]
 
 
+def test_alternating_turns_in_a_world_of_one():
+    def trained(spread):
+        model = gan()
+        step = Alternating(Turn(model["maker"], maker_loss), Turn(model["critic"], critic_loss))
+        spread(learner(model=model, step=step)).fit(1, 0.05)
+        return model
+
+    close(trained(lambda learn: learn.to_distributed()), trained(lambda learn: learn))
+
+
 def test_fp16_overflow_on_one_rank_skips_the_update_and_the_schedule(everywhere):
     x, y = items(24).tensors
 

@@ -61,7 +61,7 @@ class Trial:
     def in_uneven_loop(self, node: Node) -> bool:
         """Whether the code that made `node` ran more often on the whole batch than on a part."""
         counts = [trace.repeats[node.place] for trace in (self.whole, *self.parts)]
-        return counts[0] > 1 and len(set(counts)) > 1
+        return counts[0] > max(counts[1:]) or (counts[0] > 1 and len(set(counts)) > 1)
 
     def _close(self, found: float, expected: float, node: Node) -> bool:
         if math.isnan(found) or math.isnan(expected):

@@ -54,6 +54,7 @@ class Work(dist.Work):
 class Nccl(dist.ProcessGroup):
     """Ranks swap their tensors through files, and each works out the result for itself."""
 
+    __slots__ = ("store", "options", "folder", "stream", "calls", "aborted", "given_name")  # opaque, as `Stream` is
     Options = SimpleNamespace
 
     def __init__(self, store, rank, size, options):

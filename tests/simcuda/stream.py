@@ -23,6 +23,8 @@ _LIBRARIES = os.path.dirname(torch.__file__), os.path.dirname(__file__)
 
 
 class Stream:
+    # With no `__dict__` it is as opaque as a real one, to code that walks objects and restores their attributes.
+    __slots__ = ("gpu", "queue", "changed", "busy_since", "uploads", "downloads")
     fault = None  # a failed kernel spoils the context: every later call on any GPU fails too
 
     def __init__(self, gpu):

@@ -29,6 +29,7 @@ def run_out_of_memory(*_):
 
 
 def die(*_):
+    torch.cuda.synchronize()  # or the step before might die with it
     os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -106,20 +107,20 @@ def test_eight_ranks_are_released_and_fit_again():
 def test_an_error_does_not_spoil_the_update_that_the_gpus_are_still_making():
     def job():
         def lag(learn, state):  # the others' collectives wait for this GPU, while all hosts run ahead
-            if state.iteration == 1:
+            if state.iteration == 3:
                 torch.cuda._sleep(3 * 10**9)
 
         def fail(learn, state):
-            if state.iteration == 1:
-                raise KeyError("after the second step")
+            if state.iteration == 3:
+                raise KeyError("after the fourth step")
 
         learn = learner(40).to_distributed()
-        with pytest.raises((KeyError, RankFailure), match="after the second step"):
+        with pytest.raises((KeyError, RankFailure), match="after the fourth step"):
             learn.fit(1, 0.1, callbacks=[On(1, backward_begin=lag, batch_end=fail)])
         return weights(learn.model)
 
     for trained in launch(job, 2):
-        close(trained, plain_loop(BATCHES[:2])[0])
+        close(trained, plain_loop(BATCHES[:4])[0])
 
 
 def test_the_timeout_reaches_nccl():

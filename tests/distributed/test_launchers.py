@@ -248,10 +248,11 @@ def test_a_missing_smddp_is_explained():
 
 
 def test_rank_0s_name_may_be_loopback_on_its_own_host(nodes):
-    path = job()
+    path = job("import os; setup_distrib(); print(f\"<{os.environ.get('GLOO_SOCKET_IFNAME')}>\")")
     addresses = "127.0.1.1", "10.77.0.1"  # what one name resolves to on each node
     place = lambda node: [f"RANK={node}", "WORLD_SIZE=2", f"MASTER_ADDR={addresses[node]}", "MASTER_PORT=29500"]
-    nodes(lambda node: ["env", *place(node), sys.executable, path, "out"], ("disk", "disk"))
+    outputs = nodes(lambda node: ["env", *place(node), sys.executable, path, "out"], ("disk", "disk"))
+    assert all("<v0>" in output for output in outputs)
     check("disk/out")
 
 

@@ -142,6 +142,21 @@ def test_calls_share_one_group_of_gpus():
     assert launch(job, 2) == [(True, "nccl", 0), (True, "nccl", 1)]
 
 
+def started_by_hand(program):
+    """Two ranks with no launcher, which would end the second when the first does."""
+    place = {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    return [start(sys.executable, program, RANK=rank, LOCAL_RANK=rank, **place) for rank in range(2)]
+
+
+def test_all_ranks_of_a_job_exit_with_the_cause():
+    program = script("""
+from tests.devices.test_failures import in_third_backward, learner, run_out_of_memory
+learner(40).to_distributed().fit(1, callbacks=[in_third_backward(run_out_of_memory)])
+""")
+    for rank in started_by_hand(program):
+        assert "out of memory" in finish(rank, ok=False, timeout=60) and rank.returncode == 1
+
+
 def test_a_rank_that_fails_with_a_collective_queued_still_exits():
     program = script("""
 import time, torch, torch.distributed as dist
@@ -154,8 +169,7 @@ if rank_distrib() == 0:
 dist.all_reduce(x)
 raise KeyError("rank 1's fault")
 """)
-    place = {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    ranks = [start(sys.executable, program, RANK=rank, LOCAL_RANK=rank, **place) for rank in range(2)]
+    ranks = started_by_hand(program)
     try:
         assert "rank 1's fault" in finish(ranks[1], ok=False, timeout=60)
         assert ranks[1].returncode == 1

@@ -1,6 +1,7 @@
 """Each rank computes on the GPU that is meant, and no process opens another."""
 
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -154,3 +155,21 @@ def test_modules_among_transforms_and_metrics_follow_the_batch(everywhere):
     losses, valid_losses, metrics = everywhere(job)[0]
     close(losses, plain_loop(DataLoader(items(23), 8))[1])
     close(metrics, valid_losses)
+
+
+OWN_GROUP = """
+import os, torch
+from tests.devices.test_placement import learner, net, ranks_gpus
+torch.distributed.init_process_group("nccl")
+gpu = 1 - int(os.environ["RANK"])
+print("found", [used for used, _ in ranks_gpus(learner(model=net().to(gpu), device=None).to_distributed())])
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_the_users_own_group_on_two_nodes_needs_no_interface_named(nodes):
+    path = Path(script(OWN_GROUP)).absolute()
+    addresses = "127.0.1.1", "10.77.0.1"  # what rank 0's name resolves to on each node
+    place = lambda node: [f"RANK={node}", "WORLD_SIZE=2", f"MASTER_ADDR={addresses[node]}", "MASTER_PORT=29500"]
+    for output in nodes(lambda node: ["env", *place(node), sys.executable, path]):
+        assert "found [1, 0]" in output

@@ -1,11 +1,12 @@
 """Note what a piece of the user's code could change in Python, and put it back."""
 
 import random
+import sys
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,8 @@ from .world import World
 MAX_OBJECTS = 200_000
 MAX_LENGTH = 100_000
 """A longer list or dict is taken for data, which a loss only reads."""
-LEFT_ALONE = (str, bytes, int, float, type(None), type, types.ModuleType, np.ndarray, Dataset, DataLoader, World)
-SHARED_WITH_THREADS = ("threading", "queue", "logging", "multiprocessing", "concurrent", "asyncio", "_io", "socket")
+LEFT_ALONE = (str, bytes, int, float, type(None), type, types.ModuleType, Dataset, DataLoader, World)
+DATA = (str, int, float, type(None), Tensor, np.ndarray, np.generic, dict, list, tuple, set, deque)
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
@@ -32,6 +33,7 @@ class Snapshot:
         self._cells: list[tuple[types.CellType, object]] = []
         self._globals: list[tuple[dict[str, Any], str, object]] = []
         self._gradients: list[tuple[Tensor, Tensor | None]] = []
+        self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
         self._generators: list[tuple[Any, Any]] = []
         seen: set[int] = set()
         waiting = deque(roots)
@@ -50,6 +52,8 @@ class Snapshot:
             elif len(container) != len(content) or any(a is not b for a, b in zip(container, content)):
                 container.clear()
                 (container.update if isinstance(container, set) else container.extend)(content)
+        for array, values in self._arrays:
+            array[...] = values
         for cell, value in self._cells:
             cell.cell_contents = value
         for names, name, value in self._globals:
@@ -84,6 +88,9 @@ class Snapshot:
         if isinstance(obj, Tensor):
             if isinstance(obj, nn.Parameter):
                 self._gradients.append((obj, obj.grad))
+        elif isinstance(obj, np.ndarray):
+            if obj.size <= MAX_LENGTH and obj.flags.writeable and obj.flags.owndata:
+                self._arrays.append((obj, obj.copy()))
         elif isinstance(obj, GENERATORS):
             with suppress(NotImplementedError):  # the system's own generator has no state
                 self._generators.append((obj, _state_of(obj)))
@@ -101,7 +108,7 @@ class Snapshot:
             yield from (obj.func, obj.args, obj.keywords)
         elif isinstance(obj, types.BuiltinMethodType):  # such as `values.append`
             yield obj.__self__
-        elif _is_users(type(obj).__module__) or isinstance(obj, nn.Module | types.SimpleNamespace):
+        elif _may_be_restored(obj):
             yield getattr(obj, "__dict__", None)
             yield from (getattr(type(obj), method, None) for method in ("forward", "__call__"))
 
@@ -111,16 +118,28 @@ class Snapshot:
                 self._cells.append((cell, cell.cell_contents))
                 yield cell.cell_contents
         yield from (vars(fn), fn.__defaults__)
-        if "site-packages" not in fn.__code__.co_filename and _is_users(fn.__module__):
+        if _is_users(fn.__module__):
             for name in fn.__code__.co_names:
                 if name in fn.__globals__:
                     self._globals.append((fn.__globals__, name, fn.__globals__[name]))
                     yield fn.__globals__[name]
 
 
+def _may_be_restored(obj: object) -> bool:
+    """A library's logger or connection has threads of its own, which go on meanwhile; a loss or a meter has none."""
+    if isinstance(obj, nn.Module | types.SimpleNamespace) or _is_users(type(obj).__module__):
+        return True
+    if type(obj).__module__.startswith("learnlite."):
+        return False
+    return callable(obj) or all(isinstance(value, DATA) for value in getattr(obj, "__dict__", {}).values())
+
+
+@cache
 def _is_users(module: str | None) -> bool:
-    """learnlite's own objects go on with their work meanwhile, and so do other threads."""
-    return (module or "").partition(".")[0] not in (*SHARED_WITH_THREADS, "learnlite")
+    package = (module or "").partition(".")[0]
+    file = getattr(sys.modules.get(module or ""), "__file__", None) or ""
+    installed = package != "__main__" and ("site-packages" in file or "dist-packages" in file)
+    return not (installed or package in sys.stdlib_module_names or package == "learnlite")
 
 
 def _refill_dict(container: dict[Any, Any], content: dict[Any, Any]) -> None:

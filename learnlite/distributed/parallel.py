@@ -17,7 +17,7 @@ from ..loop.carried import carried_state, may_carry_state
 from ..loop.state import Kind, State
 from ..loop.strategy import Strategy
 from ..scores.losses import Mean, Sum, weigh
-from ..scores.merging.merger import Evaluation
+from ..scores.merging.evaluation import Evaluation
 from .trainer import GpuIds, Trainer, listed_gpus
 from .wrappers import Forwarding, unwrapped
 

@@ -8,7 +8,8 @@ from torch.optim import Optimizer
 
 from ..base.world import Number
 from ..scores.losses import Sum, as_number, ratio, weight_of
-from ..scores.merging.merger import Evaluation, Merger
+from ..scores.merging.evaluation import Evaluation
+from ..scores.merging.merger import Merger
 from ..scores.scoring import Score
 from .groups import parameters_of
 from .state import State

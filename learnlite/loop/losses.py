@@ -3,7 +3,9 @@
 import copy
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
+from types import BuiltinFunctionType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -26,28 +28,40 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+_Key = tuple[int, int, bool, bool]
+
+
+@dataclass
+class _Survey:
+    """What a `loss_func` takes from the model."""
+
+    needs_model: bool = False  # it uses more of the model's work than the output's rows
+    axes: list[int | None] | None = None  # along which each of its arguments has its rows
+
+
 class Losses:
-    """A loss may compute other things in training than in validation, so each has a merger for either."""
+    """A loss may compute other things in training than in validation, so it has a merger for each."""
 
     def __init__(self, run: "Run") -> None:
         self.run = run
         self.shard: Shard | None = None  # of the current pass
         self.metric_mergers: dict[int, Merger] = {}
         self._needs_gradients = False  # outside training
-        self._mergers: dict[tuple[int, bool], Merger] = {}
-        self._surveys: dict[tuple[int, bool], tuple[ComputeLoss | None, list[int | None] | None]] = {}
+        self._mergers: dict[_Key, Merger] = {}
+        self._surveys: dict[_Key, _Survey] = {}
+        self._axes: list[int | None] | None = None  # of the current `loss_func`'s arguments
 
     def merger(self, fn: Callable[..., Any], of_batch: bool) -> Merger:
         """The merger of a `compute_loss`, which is `of_batch`, or of a `loss_func`."""
-        # A bound method is a new object each time that it is looked up.
-        key = id(getattr(fn, "__self__", None)) ^ id(getattr(fn, "__func__", fn)), self.run.state.train
-        if key not in self._mergers:
-            strategy = self.run.strategy
+        key = self._key(fn)
+        merger = self._mergers.get(key)
+        if merger is None:
             subject = Subject("The loss", fn, _require_one_value, roots=[vars(self.run.learn)])
             if of_batch:
-                subject.invoke, subject.returns_more = strategy.call, True
-            self._mergers[key] = Merger(subject, self.run.world)
-        return self._mergers[key]
+                subject.invoke, subject.returns_more = self.run.strategy.call, True
+            merger = self._mergers[key] = Merger(subject, self.run.world)
+        merger.subject.fn = fn
+        return merger
 
     def whole_batch(self) -> Batch:
         """The batch in the state, for a `compute_loss`."""
@@ -61,19 +75,20 @@ class Losses:
         """The output and target in the state, for the `loss_func`."""
         state = self.run.state
         content = (state.last_output, *spread(state.last_target))
-        axes = self._surveys.get((id(self.run.learn.loss_func), state.train), (None, None))[1]
-        return Batch(content, state.n_items or count_items(content[:2]), not state.stand_in, axes=axes)
+        return Batch(content, state.n_items or count_items(content[:2]), not state.stand_in, axes=self._axes)
 
     def with_model(self) -> ComputeLoss | None:
         """The model and the `loss_func` as one loss, if that uses more of the model's work than its output's rows."""
         loss_func = self.run.learn.loss_func
-        key = id(loss_func), self.run.state.train
+        key = self._key(loss_func)
         if key not in self._surveys:
-            needs_model, axes = (False, None) if is_torch_loss(loss_func) else self._survey(loss_func)
+            survey = _Survey()
             if not is_torch_loss(loss_func):
-                needs_model = self.run.world.any(needs_model)
-            self._surveys[key] = partial(self._model_then_loss, loss_func) if needs_model else None, axes
-        return self._surveys[key][0]
+                survey = self._survey(loss_func)
+                survey.needs_model = self.run.world.any(survey.needs_model)
+            self._surveys[key] = survey
+        self._axes = self._surveys[key].axes
+        return self._model_then_loss if self._surveys[key].needs_model else None
 
     def allowing_gradients(self, forward: Callable[[], T]) -> T:
         """`forward()` in a pass without gradients, but with them for a model or loss that differentiates something."""
@@ -86,8 +101,6 @@ class Losses:
                 if not re.search("require.? grad|requires_grad|used in the graph", str(error)):
                     raise
             self._needs_gradients = True
-            self._mergers = {key: merger for key, merger in self._mergers.items() if key[1]}
-            self._surveys = {key: survey for key, survey in self._surveys.items() if key[1]}
             state.last_input, state.last_target = given
         kept = [(p, p.grad) for p in self.run.strategy.model.parameters()]
         for p, _ in kept:
@@ -101,24 +114,29 @@ class Losses:
         state.last_output = map_leaves(lambda x: x.detach() if isinstance(x, Tensor) else x, state.last_output)
         return result
 
-    def _model_then_loss(self, loss_func: Callable[..., Any], model: nn.Module, batch: Any) -> Any:
+    def _key(self, fn: Callable[..., Any]) -> _Key:
+        """A loss goes by its code, as a step or a callback may make it anew for each batch."""
+        while isinstance(fn, partial):
+            fn = fn.func
+        state = self.run.state
+        code = fn if isinstance(fn, BuiltinFunctionType) else getattr(fn, "__code__", type(fn))
+        return id(code), state.turn, state.train, torch.is_grad_enabled()
+
+    def _model_then_loss(self, model: nn.Module, batch: Any) -> Any:
         output, target = model(*spread(batch[0])), batch[1]
         if not self.run.world.alone:
             state = self.run.state
             state.last_output = output
             self.run.events.fire("on_loss_begin")
             output, target = state.last_output, state.last_target
-        return loss_func(output, *spread(target))
+        return self.run.learn.loss_func(output, *spread(target))
 
-    def _survey(self, loss_func: Callable[..., Any]) -> tuple[bool, list[int | None] | None]:
-        """Whether the loss needs the model, and else the axis along which each of its arguments has its rows.
-
-        The model runs on the batch and on a part of it. The loss of the first output must not notice the second run.
-        """
+    def _survey(self, loss_func: Callable[..., Any]) -> _Survey:
+        """The model runs on the batch, then on a part. The loss of the first output must not notice the second run."""
         run, batch = self.run, self.whole_batch()
         model = run.learn.model
         if not run.strategy.runs_whole_batches or any(map(nn.parameter.is_lazy, model.parameters())):
-            return False, None
+            return _Survey()
 
         def arguments(content: Any) -> tuple[Any, ...]:
             return model(*spread(content[0])), *spread(content[1])
@@ -144,12 +162,12 @@ class Losses:
                 whole, loss = rehearsal.run(whole_run, whole=True)
                 part, independent = rehearsal.run(part_run, whole=False)
             except Exception:  # a callback may be needed between model and loss; any other error will come again
-                return False, None
+                return _Survey()
         try:
             axes = axes_between(whole, part, batch.items)
         except ValueError:  # the model has reduced the batch to a number of its own, such as an auxiliary loss
-            return True, None
-        return not independent, axes
+            return _Survey(needs_model=True)
+        return _Survey(not independent, axes)
 
     def _collate(self, loaded: dict[Any, Any], keys: Sequence[Any]) -> Any:
         """A batch of these items as the loop would make it. Each is loaded once, so that its augmentation stays."""

@@ -18,7 +18,8 @@ from ..base.torch_private import compiled
 from ..data.batches import is_pair, spread, to_device
 from ..data.shard import Shard
 from ..scores.losses import Mean, Sum
-from ..scores.merging.merger import Evaluation, Merger
+from ..scores.merging.evaluation import Evaluation
+from ..scores.merging.merger import Merger
 from ..scores.predictions import Predictions
 from ..scores.scoring import Score, Scorer, require_same_metrics, try_metrics
 from .callback import Callback

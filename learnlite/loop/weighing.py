@@ -7,7 +7,8 @@ from torch import Tensor
 
 from ..base.world import Number
 from ..scores.losses import Mean, Sum, as_number, ratio, weigh, weight_of
-from ..scores.merging.merger import Evaluation, Merger
+from ..scores.merging.evaluation import Evaluation
+from ..scores.merging.merger import Merger
 from ..scores.scoring import Score
 from .state import State
 from .strategy import Strategy

@@ -15,7 +15,8 @@ import torch
 from ..base.world import Number, World
 from ..data.batches import count_items, spread
 from .losses import EMPTY_WEIGHT, Mean, Sum, as_number, ratio, weigh, weight_of
-from .merging.merger import Evaluation, Merger
+from .merging.evaluation import Evaluation
+from .merging.merger import Merger
 from .merging.trials import Batch, Subject
 from .metrics import OfMean, WholeSet, counted, is_built_in, metric_name
 from .predictions import Predictions, required_output

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .merging.merger import Evaluation
+from .merging.evaluation import Evaluation
 from .metrics import OfMean, is_built_in, metric_name
 
 

@@ -1,5 +1,6 @@
 """Any loss equals one process, or is refused before the first update."""
 
+import os
 import random
 
 import numpy as np
@@ -9,7 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
-from learnlite import Accumulate, Mean, launch, read_metrics
+from learnlite import Accumulate, Checkpoint, Mean, launch, read_metrics
+from tests.checkpoint.test_checkpoint import failing_at
 from tests.scores.catalogue import (
     COMPARING,
     MERGING,
@@ -459,6 +461,41 @@ def test_the_check_leaves_no_trace(capsys):
     close(checked[0], unchecked[0])
     assert checked[1:] == unchecked[1:] and checked[2] == 3
     assert capsys.readouterr().out.count("called") == 2 * 2 * 3
+
+
+def test_a_loss_that_is_made_anew_for_each_batch_is_checked_once():
+    def renew(learn, _):
+        def loss(output, target):
+            with open("calls", "a") as file:  # which a check cannot undo
+                file.write("x")
+            return each(output, target).sum() / len(target)
+
+        learn.loss_func = loss
+
+    learner(64, None, 2, callbacks=[On(batch_begin=renew)]).fit(1)
+    assert 32 < os.path.getsize("calls") < 48
+
+
+def test_a_loss_that_uses_vmap():
+    def compute_loss(model, batch):
+        output = model(batch[0])
+        slopes = torch.func.vmap(torch.func.grad(lambda row, label: ce(row, label) + row.square().sum()))
+        return slopes(output, batch[1]).square().mean() + ce(output, batch[1], ignore_index=0)
+
+    train_both_ways(lambda bs: learner(bs=bs, compute_loss=compute_loss), 4)
+
+
+@pytest.mark.parametrize("name", ["divergence", "masked mean"])
+def test_a_resumed_fit_rounds_as_an_unbroken_one(name):
+    def job(path, *more):
+        compute_loss = lambda m, b: MERGING[name](m(b[0]), b[1])
+        learn = learner(35, None, 3, compute_loss=compute_loss, path=path, callbacks=[Checkpoint(1), *more])
+        learn.to_distributed(nprocs=2).fit(1, 0.1, resume=True)
+        return weights(learn.model)
+
+    with pytest.raises(OSError, match="crash"):
+        job("broken", failing_at(2))
+    close(job("broken"), job("whole"), 0)
 
 
 def test_accumulation_in_one_process_is_never_refused():

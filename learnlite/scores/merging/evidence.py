@@ -46,6 +46,19 @@ class Trial:
         expected = node.value if self.repeats == 1 else _merged(rule, [(node, self.whole)] * self.repeats)
         return self._close(_merged(rule, own), expected, node)
 
+    def require_result(self, formula: Formula) -> None:
+        """The last word has the formula as a whole: from the parts, it must give the whole batch's result."""
+        root = self.whole.root
+        try:
+            result = formula.result_of(*self.parts)
+        except Exception as error:
+            raise Unmergeable(f"its arithmetic could not be done again ({error!r})") from None
+        # Each leaf may be off by the tolerance, and the arithmetic may cancel much of their size.
+        size = max(abs(node.value) + node.scale for node in formula.nodes if node.value is not None)
+        differs = abs(result - root.value) > 100 * self.tolerance * size
+        if differs and self.repeats == 1 and root.key not in self.noisy:
+            raise Unmergeable("its parts do not give the result of the whole batch")
+
     def follows_the_likeliest_rules(self) -> bool:
         """Whether each leaf behaves as the call that made it suggests."""
         leaves = [node for node in in_order([self.whole.root]) if not node.operands]
@@ -102,6 +115,7 @@ def derive(trial: Trial, others: Sequence[Trial]) -> tuple[Formula, set[Key]]:
     seen = sum(each.items for each in others if template.root.key in each.whole.nodes)
     settled = seen >= ENOUGH_ITEMS and all(_is_telling(node, rules[node.key]) for node in used)
     formula = Formula(template, rules, guards, settled)
+    trial.require_result(formula)
     if trial.ranks_summed > 1 and formula.summed:
         _refuse_hidden_world_size(formula, trial.ranks_summed)
     return formula, cuts

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...base.world import Number
+from ..losses import EMPTY_WEIGHT, Mean, Sum
 from .rules import ITEMS, Average, Constant, Count, Rule, Total, Weight
 from .trace import Key, Node, Trace, in_order, map_nodes
 from .tracer import IN_PLACE
@@ -81,12 +82,16 @@ class Formula:
         columns = zip(*map(self.amounts, parts))
         return [sum(x.to(device) if isinstance(x, Tensor) else x for x in column) for column in columns]
 
-    def harmless_branches(self, parts: Sequence[Trace]) -> list[Number]:
-        """For each guard, how many `parts`, which have the template's form, took its other side."""
-        return [
-            sum(guard.key in part.nodes and bool(part.nodes[guard.key].value) != guard.value for part in parts)
-            for guard in self.guards
-        ]
+    def weighted(self, value: Any, trace: Trace) -> Mean | Sum:
+        """A batch's own result, with what it counts for among others."""
+        if self.summed:
+            return Sum(value)
+        weight = self.weight.of(trace)
+        return Mean(value, weight if self.is_one_reduction else weight + EMPTY_WEIGHT)
+
+    def result_of(self, *parts: Trace) -> float:
+        """The result of a batch that is made of `parts`, which hold floats."""
+        return float(self.evaluate(self.amounts_over(parts, CPU), None, CPU)[self.template.root.key])
 
     def evaluate(self, totals: Sequence[Number], part: Trace | None, device: torch.device) -> dict[Key, Any]:
         """The whole batch's value of each node, from the parts' summed amounts and the constants of one `part`."""
@@ -102,9 +107,13 @@ class Formula:
     @cached_property
     def _kind(self) -> tuple[bool, Weight]:
         """Both of those, as the formula behaves on made-up parts."""
+        try:
+            return self._try_made_up_parts()
+        except (RuntimeError, ArithmeticError, IndexError, ValueError):  # its arithmetic takes only its own numbers
+            return False, ITEMS
 
-        def of(*parts: Trace) -> float:
-            return float(self.evaluate(self.amounts_over(parts, CPU), None, CPU)[self.template.root.key])
+    def _try_made_up_parts(self) -> tuple[bool, Weight]:
+        of = self.result_of
 
         def close(a: float, b: float) -> bool:
             return math.isclose(a, b, rel_tol=1e-4)

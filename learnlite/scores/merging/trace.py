@@ -3,6 +3,7 @@
 import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any
@@ -77,7 +78,7 @@ class Trace:
         copy = Trace([], 0.0, self.items)
         copy.nodes = {}
         for key, node in self.nodes.items():
-            own = replace(node, value=_plain(node.value), count=float(node.count))
+            own = replace(node, value=_plain(node.value), count=_plain(node.count) or 0.0)
             own.args = map_nodes(lambda operand: copy.nodes[operand.key], node.args)
             own.kwargs = map_nodes(lambda operand: copy.nodes[operand.key], node.kwargs)
             own.operands = [copy.nodes[operand.key] for operand in node.operands]
@@ -180,6 +181,12 @@ def plain_name(name: str) -> str:
     return name.strip("_").replace("true", "").replace("_divide", "div")
 
 
+@cache
+def _code_of(name: str, reduction: str | None) -> int:
+    """Python's own hash of a string differs from process to process."""
+    return zlib.crc32(f"{plain_name(name)} {reduction}".encode())
+
+
 def _keys(calls: Sequence[Call], with_sites: bool) -> list[tuple[Key, int]]:
     """Each call's key and place. Repeats count from the end, so that a loop's last sum has one key at any length."""
     tests = (
@@ -196,7 +203,7 @@ def _keys(calls: Sequence[Call], with_sites: bool) -> list[tuple[Key, int]]:
     later: dict[tuple[int, int], int] = {}
     keys = []
     for call, turn in zip(reversed(calls), reversed(turns)):
-        place = hash((call.site if with_sites else (), zlib.crc32(plain_name(call.name).encode())))
+        place = hash((call.site if with_sites else (), _code_of(call.name, call.reduction)))
         repeat = later[place, turn] = later.get((place, turn), -1) + 1
         keys.append((hash((place, turn, repeat)), place))
     return keys[::-1]
@@ -209,5 +216,7 @@ def _function_named(call: Call) -> Callable[..., Any] | None:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return float(value.detach().real) if value.numel() == 1 else None
+        with suppress(RuntimeError):  # it holds several values, or was made inside `vmap`
+            return float(value.detach().item().real)
+        return None
     return value if isinstance(value, int) else float(value)

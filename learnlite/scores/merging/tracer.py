@@ -6,6 +6,7 @@ A loss ends in reductions, each of which turns many values into one, and in arit
 import inspect
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -85,7 +86,7 @@ class Tracer(TorchFunctionMode):
         return last
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = f"{func.__name__}"  # formatting makes it a constant for `torch.compile`
+        name = f"{getattr(func, '__name__', '')}"  # formatting makes it a constant for `torch.compile`
         before = None
         if name in IN_PLACE and args and isinstance(args[0], Tensor) and args[0].numel() == 1:
             before = args[0].clone()
@@ -125,7 +126,8 @@ class Tracer(TorchFunctionMode):
         if not call.is_torch_loss and all([each.ndim < 2 and each.numel() <= 4096 for each in tensors]):  # noqa: C419
             call.is_small, call.args, call.kwargs = True, args, kwargs
         if self.with_scales and name in ("sum", "mean", "nansum", "nanmean") and tensors[0].is_floating_point():
-            call.scale = float(getattr(tensors[0].detach().abs(), name)())
+            with suppress(RuntimeError):  # inside `vmap`
+                call.scale = float(getattr(tensors[0].detach().abs(), name)())
         self.calls.append(call)
 
     def _site(self) -> Site:
@@ -201,5 +203,8 @@ def _read_torch_loss(name: str, args: Sequence[Any], options: dict[str, Any]) ->
         kept = target != ignored
         return "mean", (class_weights[target.long() * kept] * kept).sum()
     if target.is_cpu and not torch.compiler.is_compiling():  # NumPy counts a small batch several times faster
-        return "mean", target.numel() - int(np.count_nonzero(target.numpy() == ignored))
+        try:
+            return "mean", target.numel() - int(np.count_nonzero(target.numpy() == ignored))
+        except RuntimeError:  # inside `vmap`
+            pass
     return "mean", (target != ignored).sum()

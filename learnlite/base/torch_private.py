@@ -242,3 +242,10 @@ def running_eagerly() -> AbstractContextManager[object]:
 def unwatched() -> AbstractContextManager[object]:
     """No `TorchFunctionMode` sees the calls of a block."""
     return torch._C.DisableTorchFunction()
+
+
+def hooks_on(layer: nn.Module) -> list[object]:
+    """The forward and backward hooks on a layer and on its own parameters."""
+    tables = [layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks]
+    tables += [p._backward_hooks or {} for p in layer.parameters(recurse=False) if not nn.parameter.is_lazy(p)]
+    return [hook for table in tables for hook in table.values()]

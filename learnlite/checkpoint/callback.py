@@ -19,7 +19,7 @@ from .choice import Choice, Chooser
 from .content import capture, require_loadable_callbacks, states_for
 from .files import read_everywhere, remove_partial_files, write_file
 from .identity import format_1
-from .identity.functions import changes_training
+from .identity.callbacks import changes_training
 from .identity.job import Described, continued, describe, describe_settings
 from .journal import Journal
 from .runs import SavedFit

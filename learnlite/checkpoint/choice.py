@@ -72,7 +72,7 @@ class Chooser:
             if not self._other_start(fit) and (fit in same or fit.finished or not fit.live):
                 return self._going_on(fit)
         for fit in same + shorter:
-            if (fit in same or not fit.finished) and fit.abandoned:
+            if (fit in same or not fit.finished) and fit.abandoned and not self._has_another_seed(fit):
                 note = f"Going on with the unfinished {fit.folder.parent}, though {_listed(self._other_start(fit))}."
                 return self._going_on(fit, note if fit.label and fit.label.job else "")
         if not fits:
@@ -151,6 +151,9 @@ class Chooser:
         if fit.label and fit.label.job:
             return self.job.other_start(fit.label.job)
         return {"format": "which an older learnlite saved, the weights and data may be others"}
+
+    def _has_another_seed(self, fit: SavedFit) -> bool:
+        return bool(fit.label and fit.label.job and self.job.has_another_seed(fit.label.job))
 
     def _extends(self, fit: SavedFit) -> bool:
         return bool(fit.label and fit.label.job and self.job.extends(fit.label.job))

@@ -31,7 +31,7 @@ from learnlite import (
     launch,
     read_history,
 )
-from learnlite.checkpoint.identity.functions import changes_training
+from learnlite.checkpoint.identity.callbacks import changes_training
 from tests.checkpoint.test_checkpoint import Augmented, failing_at
 from tests.loaders.test_shard import Stream
 from tests.support import SGD, On, Seen, close, finish, items, learner, net, script, start, torchrun
@@ -195,7 +195,7 @@ class Teacherly(Callback):
 
 
 def unseeded():
-    model = net(seed=int.from_bytes(os.urandom(4)))
+    model = net(seed=int.from_bytes(os.urandom(8)))
     return learner(model=model, seed=None, callbacks=[Teacherly(model)])
 
 

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from ...base.randomness import private_random_state
 from ...data.plan import generators, whole_sampler
 from . import facts
+from .disk import of_files
 from .facts import UNKNOWN, Fact
 from .functions import code_of, is_users
 from .objects import MAX_LISTED, Describer
@@ -40,7 +41,7 @@ def describe_loader(loader: Any, known: Mapping[int, str]) -> tuple[Fact, Fact]:
         fact |= _contents(dataset, describe, depth=6)
         fact["sampler"] = around(whole_sampler(loader))
         fact["items"], steady = _probe(dataset, known)
-        doubts = UNKNOWN if steady else [describe(dataset), describe.doubts]
+        doubts = [of_files(dataset), UNKNOWN if steady else [describe(dataset), describe.doubts]]
     fact |= {"drop_last": loader.drop_last, "collate_fn": around(loader.collate_fn)}
     return fact, [doubts, around.doubts, [generator.initial_seed() for generator in generators(loader)]]
 
@@ -51,17 +52,24 @@ def _contents(dataset: Any, describe: Describer, depth: int) -> dict[str, Fact]:
     fact: dict[str, Fact] = {"length": length}
     if isinstance(dataset, list | tuple | Tensor | np.ndarray):
         return {**fact, "contents": describe(dataset)}
-    reading = code_of(dataset, ["__getitem__"], libraries=True).reading
-    for name, value in sorted(getattr(dataset, "__dict__", {}).items()):
-        if name not in reading.names or name in reading.written:
+    code = code_of(dataset, ["__getitem__"], libraries=True)
+    held = {name: value for name, value in getattr(dataset, "__dict__", {}).items() if name in code.reading.names}
+    for name, value in sorted((code_of(dataset, ["__getitem__"]).values | held).items()):
+        if name in code.reading.written:
             continue
         parts = value if isinstance(value, list | tuple) and 0 < len(value) <= MAX_LISTED else [value]
         if all(isinstance(part, Dataset) for part in parts):
             fact[name] = [_contents(part, describe, depth - 1) for part in parts if depth]
         elif name == "indices":
-            fact["split"] = describe.many(value.tolist() if hasattr(value, "tolist") else value)
+            indices = value.tolist() if hasattr(value, "tolist") else value
+            whole = isinstance(indices, list | tuple) and all(isinstance(each, int | np.integer) for each in indices)
+            fact["split"] = describe(np.array(indices, np.int64) if whole else indices)
+        elif isinstance(value, ModuleType | type):
+            continue
         elif all(hasattr(part, "shape") for part in parts) or _has_a_row_per_item(value, length):
             fact[name] = describe(value)
+        elif all(callable(part) or isinstance(part, float) for part in parts):  # a rare augmentation shows in no item
+            fact[name] = Describer(describe.known)(value)
     return fact
 
 

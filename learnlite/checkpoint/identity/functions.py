@@ -7,9 +7,9 @@ import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
-from types import FunctionType, MethodType
+from types import FunctionType
 
 from torch import nn
 
@@ -65,35 +65,6 @@ def code_of(owner: object, names: Iterable[str] = ENTRIES, libraries: bool = Fal
     return code
 
 
-def hooks_of(callback: Callback) -> Reading:
-    """The reading of all that a callback's hooks reach, through functions and helpers that it holds too."""
-    total, seen = Reading(), set()
-    queue: list[object] = [callback]
-    for each in queue:
-        if id(each) in seen:
-            continue
-        seen.add(id(each))
-        if isinstance(each, partial):
-            queue += [each.func, *each.args, *each.keywords.values()]
-        elif isinstance(each, MethodType):
-            queue.append(each.__func__)
-        elif each is callback or _is_helper(each):
-            code = code_of(each, HOOKS if each is callback else {"__call__", *total.methods}, each is callback)
-            total.add(code.reading)
-            held = getattr(each, "__dict__", {})
-            queue += [*code.values.values(), *(held[name] for name in held if name in (*HOOKS, *total.names))]
-    return total
-
-
-def changes_training(callback: Callback) -> bool:
-    """Whether a callback is part of the job, or only watches it."""
-    if callback.changes_training is not None:
-        return callback.changes_training
-    reading = hooks_of(callback)
-    leaves_another_mode = ("eval" in reading.methods) != ("train" in reading.methods)
-    return reading.acts or leaves_another_mode
-
-
 def unwrapped(function: FunctionType) -> FunctionType:
     """The function inside a library's decorators, such as `torch.no_grad`."""
     while not is_users(function) and isinstance(inner := getattr(function, "__wrapped__", None), FunctionType):
@@ -109,12 +80,6 @@ def constructor_parameters(kind: type, libraries_only: bool = False) -> set[str]
             with suppress(ValueError):
                 names.update(inspect.signature(init).parameters)
     return names
-
-
-def _is_helper(thing: object) -> bool:
-    if isinstance(thing, FunctionType):
-        return is_users(unwrapped(thing))
-    return not isinstance(thing, type | nn.Module) and is_users(type(thing))
 
 
 def _methods(owner: object, names: set[str], libraries: bool) -> list[FunctionType]:
@@ -139,8 +104,10 @@ def _outer_values(function: FunctionType, reading: Reading) -> Iterator[tuple[st
             yield name, cells[name]
         elif name in function.__globals__ and name not in (*code.co_freevars, *code.co_cellvars):
             yield name, function.__globals__[name]
-    yield from zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()))
-    yield from (function.__kwdefaults__ or {}).items()
+    defaults = zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()))
+    for name, value in (*defaults, *(function.__kwdefaults__ or {}).items()):
+        if name in reading.arguments | reading.variables:
+            yield name, value
 
 
 @cache

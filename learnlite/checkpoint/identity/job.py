@@ -17,12 +17,15 @@ from ...loop.callback import Callback
 from ...loop.groups import LearningRate
 from ...loop.run import Run
 from . import facts
+from .callbacks import changes_training, hooks_of
 from .datasets import describe_loader
 from .facts import Fact
-from .functions import changes_training, constructor_parameters, hooks_of
+from .functions import constructor_parameters
 from .objects import INCIDENTAL, WEIGHT_ELEMENTS, Describer
 
 SOFTWARE = "version of Python or torch"
+CHOSEN_SEEDS = 10**8
+"""A larger seed is taken to come from the clock or the system, as torch's own does."""
 LENGTHS = ("epochs",)
 DATA = ("training data", "validation data")
 OF_EARLIER_FIT = ("epochs", "lr", "wd", "optimizer", "loss", "schedule", "callbacks")
@@ -40,6 +43,11 @@ class Job:
     ranks: int
     own_share: bool
     paced: bool  # a schedule or callback depends on the fit's length
+    chosen_seed: int | None = None  # from `torch.manual_seed`
+
+    def has_another_seed(self, then: "Job") -> bool:
+        """Whether the two start differently on purpose, and so are no two tries of one job."""
+        return None not in (self.chosen_seed, then.chosen_seed) and self.chosen_seed != then.chosen_seed
 
     def other_settings(self, then: "Job") -> dict[str, str]:
         """In words, by setting, what has changed since `then`."""
@@ -93,14 +101,16 @@ def describe(run: Run, lr: LearningRate, wd: float | None) -> Job:
         SOFTWARE: [*sys.version_info[:2], *torch.__version__.split(".")[:2]],
     }
     paced = any(map(_is_paced, acting_callbacks(run)))
-    return Job({**settings, "earlier fit": earlier}, start, world.size, is_own_share(learn.data.train_dl), paced)
+    seed = torch.initial_seed() if torch.initial_seed() < CHOSEN_SEEDS and not learn.seed_given else None
+    return Job({**settings, "earlier fit": earlier}, start, world.size, is_own_share(learn.data.train_dl), paced, seed)
 
 
 def describe_settings(run: Run, lr: LearningRate, wd: float | None) -> tuple[dict[str, Fact], Fact]:
     """The settings as they are now, and the doubts about the data."""
     learn, data, known = run.learn, run.learn.data, _known(run)
     describe, weigh = Describer(known), Describer(known, weights=True)
-    schedules = [each for each in acting_callbacks(run) if isinstance(each, OneCycle | Schedule)]
+    acting = acting_callbacks(run)
+    schedules = [each for each in acting if isinstance(each, OneCycle | Schedule)]
     with private_random_state():
         settings = {
             "epochs": run.state.n_epochs,
@@ -114,7 +124,7 @@ def describe_settings(run: Run, lr: LearningRate, wd: float | None) -> tuple[dic
                 "checksum": facts.checksum([str(p.requires_grad) for p in run.strategy.model.parameters()])
             },
             "schedule": [_schedule(each, describe) for each in schedules],
-            "callbacks": [describe(each) for each in acting_callbacks(run) if each not in schedules],
+            "callbacks": [describe(each) for each in acting if each not in schedules],
             "metrics": learn.recorder.score_names,
             "precision": str(learn.amp_dtype),
             "seed": learn.seed if learn.seed_given else None,
@@ -132,12 +142,19 @@ def describe_settings(run: Run, lr: LearningRate, wd: float | None) -> tuple[dic
 
 def acting_callbacks(run: Run) -> list[Callback]:
     """Those that are part of the job. The others only watch, and may come and go between two tries."""
-    return [each for each in run.events.callbacks if changes_training(each)]
+    callbacks = run.events.callbacks
+    acting = list(filter(changes_training, callbacks))
+    others = [(each, hooks_of(each)) for each in callbacks if each.changes_training is None and each not in acting]
+    if writers := [(each, hooks) for each, hooks in others if hooks.write_outside]:
+        job = _what_is_read(run, acting)
+        acting += [each for each, hooks in writers if hooks.reach(job)]
+    return [each for each in callbacks if each in acting]
 
 
 def continued(job: Job, then: Job) -> Job:
     """What a fit that goes on from `then` is: its own settings, from the other's start."""
-    return replace(job, start=then.start | {name: job.start[name] for name in ("global batch", SOFTWARE)})
+    start = then.start | {name: job.start[name] for name in ("global batch", SOFTWARE)}
+    return replace(job, start=start, chosen_seed=then.chosen_seed)
 
 
 def _differences(then: dict[str, Fact], now: dict[str, Fact], upgraded: bool = False) -> dict[str, str]:
@@ -155,6 +172,17 @@ def _known(run: Run) -> dict[int, str]:
     for module in run.strategy.modules().values():
         known |= {id(p): "a parameter" for p in module.parameters()}
     return known | {id(p): "a parameter" for p in learn.optimizers.parameters()}
+
+
+def _what_is_read(run: Run, acting: list[Callback]) -> Describer:
+    """A describer that has been through all that trains."""
+    learn, data = run.learn, run.learn.data
+    describe = Describer({key: text for key, text in _known(run).items() if text != "the data"})
+    collate = getattr(data.train_dl, "collate_fn", None)
+    for part in learn.loss_func, learn.compute_loss, learn.step, data.train_ds, data.transforms(True), collate, *acting:
+        describe(part)
+    describe.module(run.strategy.model, frozenset(describe.mentioned))
+    return describe
 
 
 def _weights(modules: dict[str, nn.Module]) -> list[Fact]:
@@ -190,5 +218,5 @@ def _schedule(schedule: Any, describe: Describer) -> Fact:
 def _is_paced(callback: Callback) -> bool:
     if isinstance(callback, Schedule):
         return callback.takes_total_steps
-    reading = hooks_of(callback)
+    reading = hooks_of(callback).reading
     return "n_epochs" in reading.names | reading.variables | reading.arguments

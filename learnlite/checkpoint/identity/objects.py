@@ -9,7 +9,7 @@ import random
 import re
 import uuid
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -21,11 +21,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ...base.torch_private import hooks_on
 from ...loop.callback import Callback
 from . import facts
 from .bytecode import Reading
 from .facts import UNKNOWN, Fact
 from .functions import ENTRIES, Code, code_of, constructor_parameters, is_users, unwrapped
+from .lists import MAX_LEAVES, SCALARS, key_text, of_list
 
 INCIDENTAL = {
     *("device", "rank", "local_rank", "world_size", "num_replicas", "num_workers", "epoch", "training", "verbose"),
@@ -37,8 +39,7 @@ CLOCKS = {"time", "monotonic", "perf_counter", "now", "utcnow", "strftime", "uui
 DRAWS = {"rand", "randn", "randint"}
 """What a constructor takes from these is no setting."""
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-SCALARS = (type(None), bool, int, float, str)
-MAX_DEPTH, MAX_OBJECTS, MAX_LISTED, MAX_LEAVES = 12, 2000, 32, 2**17
+MAX_DEPTH, MAX_OBJECTS, MAX_LISTED = 12, 2000, 32
 WEIGHT_ELEMENTS = 2**18
 
 Names = frozenset[str]
@@ -55,6 +56,9 @@ class Describer:
         self.known, self.weights, self.data = known, weights, data
         self.doubts: list[Fact] = []  # what may tell two jobs apart, but also differs within one
         self.mentioned: set[str] = set()  # by all the code so far
+        self.written: set[str] = set()  # and what it changes
+        self.variables: set[str] = set()  # the outer ones that it reads as settings
+        self.reached: dict[int, object] = {}  # by id, which stays theirs while they are held here
         self.open: list[int] = []
         self.objects = 0
 
@@ -71,6 +75,7 @@ class Describer:
             return value
         if id(value) in self.known:
             return self.known[id(value)]
+        self.reached[id(value)] = value
         self.objects = self.objects + 1 if self.open else 0
         if id(value) in self.open or len(self.open) >= MAX_DEPTH or self.objects > MAX_OBJECTS:
             return self._unseen(type(value).__name__)
@@ -99,26 +104,17 @@ class Describer:
                     own[name] = facts.of_array(tensor, WEIGHT_ELEMENTS)
                 elif isinstance(tensor, nn.Parameter):
                     own[name] = f"{tensor.dtype} {tuple(tensor.shape)}"
+            if hooks := [self(hook) for hook in hooks_on(layer) if _has_effect(hook)]:
+                own["hooks"] = hooks
             fact[".".join(part for part in path.split(".") if part != "_orig_mod") or "itself"] = own
         return fact | {kind.__name__: self._code(code, names) for kind, code in codes.items() if code.reading.tokens}
 
     def many(self, values: Sequence[object]) -> Fact:
-        """A long list, by the strings and numbers in evenly spaced entries."""
-        cost = sum(100 if isinstance(leaf, Tensor | np.ndarray) else 1 for leaf in _leaves(values[:1]))
-        leaves = _leaves(values[:: max(1, -(-len(values) * cost // MAX_LEAVES))])
-        texts = [str(leaf) for leaf in leaves if isinstance(leaf, str | PurePath)]
-        folder = os.path.dirname(os.path.commonprefix([text for text in texts if os.path.isabs(text)]))
-        texts = [text.removeprefix(folder) for text in texts]  # it may have moved
-        texts += [str(leaf) for leaf in leaves if isinstance(leaf, int | np.integer)]
-        numbers = [float(leaf) for leaf in leaves if isinstance(leaf, float | np.floating)]
-        for leaf in leaves:
-            if isinstance(leaf, Tensor | np.ndarray) and leaf.dtype != object:
-                array = facts.of_array(leaf, 4096)
-                numbers += array.pop(facts.SKETCH, ())
-                texts.append(str(array))
+        """A long list, by its strings and numbers."""
+        fact, folder = of_list(values)
         if folder and self.data:
             self.doubts.append(folder)
-        return {"length": len(values), "checksum": facts.checksum(texts), "values": facts.of_array(np.array(numbers))}
+        return fact
 
     def _compound(self, value: Any, names: Names) -> Fact:
         if isinstance(value, Tensor | np.ndarray):
@@ -130,10 +126,10 @@ class Describer:
         if isinstance(value, Mapping):
             keys = _mentioned_among(value, names)
             if len(keys) > 8 * MAX_LISTED:
-                return self.many([(key, value[key]) for key in sorted(islice(keys, MAX_LEAVES), key=_key)])
-            return {_key(key): self(value[key], names) for key in keys}
+                return self.many([(key, value[key]) for key in sorted(islice(keys, MAX_LEAVES), key=key_text)])
+            return {key_text(key): self(value[key], names) for key in keys}
         if isinstance(value, set | frozenset):
-            return self(sorted(map(_key, value)))
+            return self(sorted(map(key_text, value)))
         if isinstance(value, list | tuple):
             return [self(each, names) for each in value] if len(value) <= MAX_LISTED else self.many(value)
         if isinstance(value, GENERATORS):
@@ -164,7 +160,17 @@ class Describer:
             cells = zip(value.__code__.co_freevars, value.__closure__)
             return {"type": value.__name__, **{name: self(cell.cell_contents) for name, cell in cells}}
         if isinstance(value, type) and is_users(value):
-            return {"type": value.__name__, **self._code(code_of(value, (*ENTRIES, *names)), names)}
+            code = code_of(value, (*ENTRIES, *names))
+            held = {name: each for name, each in _class_attributes(value).items() if name in names - self.written}
+            return {
+                "type": value.__name__,
+                **{name: self(held[name], names) for name in held},
+                **self._code(code, names),
+            }
+        if value is os and {"environ", "getenv"} & names:
+            return {
+                name: self(os.environ[name]) for name in os.environ.keys() & names if name.lower() not in INCIDENTAL
+            }
         if isinstance(value, ModuleType):  # the user's own may hold settings
             held = {name: each for name, each in vars(value).items() if name in names}
             users = is_users(type("", (), {"__module__": value.__name__}))
@@ -194,8 +200,7 @@ class Describer:
         layer, users = isinstance(owner, nn.Module), is_users(kind)
         wanted = constructor_parameters(kind, libraries_only=True)
         if users:
-            shared = {name: each for base in kind.__mro__[::-1] if is_users(base) for name, each in vars(base).items()}
-            held = {name: each for name, each in shared.items() if not hasattr(each, "__get__")} | held
+            held = _class_attributes(kind) | held
             given = {name for name in constructor_parameters(kind) if isinstance(held.get(name), SCALARS)}
             changing = CLOCKS | DRAWS if isinstance(owner, Callback) else CLOCKS
             state = reading.written - given
@@ -216,7 +221,9 @@ class Describer:
         if not reading.tokens:
             return {}
         self.mentioned |= reading.names
+        self.written |= reading.written
         settings = {name: each for name, each in code.values.items() if name not in reading.written | INCIDENTAL}
+        self.variables |= settings.keys()
         fact = {name: self(each, names | reading.names) for name, each in settings.items()}
         return {**fact, facts.CODE: {"checksum": facts.checksum(reading.tokens)}}
 
@@ -246,17 +253,25 @@ class Describer:
 _MODULE_INSIDES = set(vars(nn.Module()))
 
 
+def _class_attributes(kind: type) -> dict[str, object]:
+    shared = {name: each for base in kind.__mro__[::-1] if is_users(base) for name, each in vars(base).items()}
+    return {name: each for name, each in shared.items() if not hasattr(each, "__get__")}
+
+
+def _has_effect(hook: object) -> bool:
+    """Whether a hook is the user's, and does more than watch."""
+    while isinstance(hook, partial | MethodType):
+        hook = hook.func if isinstance(hook, partial) else hook.__func__
+    if isinstance(hook, FunctionType) and not is_users(hook := unwrapped(hook)):
+        return False
+    reading = code_of(hook, ["__call__"]).reading
+    return reading.returns or reading.acts
+
+
 def _mentioned_among(mapping: Mapping[Any, object], names: Names) -> list[Any]:
     keys = list(mapping)
     mentioned = [key for key in keys if isinstance(key, str) and key in names]
     return mentioned if mentioned and not {"items", "values", "keys"} & names else keys
-
-
-def _key(key: object) -> str:
-    """Text that has no address in it."""
-    if isinstance(key, tuple):
-        return f"({', '.join(map(_key, key))})"
-    return str(key) if isinstance(key, (*SCALARS, np.generic, enum.Enum)) else type(key).__name__
 
 
 def _is_plain(value: object) -> bool:
@@ -265,21 +280,6 @@ def _is_plain(value: object) -> bool:
     if isinstance(value, list | tuple):
         return all(map(_is_plain, value))
     return isinstance(value, (*SCALARS, FunctionType, BuiltinFunctionType, enum.Enum))
-
-
-def _leaves(values: Iterable[object], depth: int = 4) -> list[Any]:
-    found: list[Any] = []
-    for value in values:
-        if isinstance(value, (*SCALARS, Tensor, np.ndarray, PurePath)) or not depth:
-            found.append(value)
-        elif isinstance(value, list | tuple):
-            found += _leaves(value, depth - 1)
-        elif isinstance(value, Mapping) or (is_users(type(value)) and hasattr(value, "__dict__")):
-            mapping = value if isinstance(value, Mapping) else vars(value)
-            found += _leaves((mapping[key] for key in sorted(mapping, key=_key)), depth - 1)
-        else:
-            found.append(value)
-    return found
 
 
 def _generator_state(generator: Any) -> Fact:

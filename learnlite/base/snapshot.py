@@ -1,5 +1,6 @@
 """Note what a piece of the user's code could change in Python, and put it back."""
 
+import io
 import random
 import sys
 import types
@@ -19,7 +20,7 @@ from .world import World
 MAX_OBJECTS = 200_000
 MAX_LENGTH = 100_000
 """A longer list or dict is taken for data, which a loss only reads."""
-LEFT_ALONE = (str, bytes, int, float, type(None), type, types.ModuleType, Dataset, DataLoader, World)
+LEFT_ALONE = (str, bytes, int, float, type(None), types.ModuleType, Dataset, DataLoader, World)
 DATA = (str, int, float, type(None), Tensor, np.ndarray, np.generic, dict, list, tuple, set, deque)
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
@@ -29,9 +30,11 @@ class Snapshot:
 
     def __init__(self, roots: Iterable[object]) -> None:
         self.objects: list[Any] = []
+        self.has_iterator = False  # what is taken from one cannot be put back
         self._containers: list[tuple[Any, Any]] = []
         self._cells: list[tuple[types.CellType, object]] = []
         self._globals: list[tuple[dict[str, Any], str, object]] = []
+        self._classes: list[tuple[type, dict[str, object]]] = []
         self._gradients: list[tuple[Tensor, Tensor | None]] = []
         self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
         self._generators: list[tuple[Any, Any]] = []
@@ -58,6 +61,10 @@ class Snapshot:
             cell.cell_contents = value
         for names, name, value in self._globals:
             names[name] = value
+        for kind, attributes in self._classes:
+            for name, value in attributes.items():
+                if vars(kind).get(name) is not value:
+                    setattr(kind, name, value)
         for parameter, gradient in self._gradients:
             parameter.grad = gradient
 
@@ -100,6 +107,13 @@ class Snapshot:
                 if not isinstance(obj, tuple):
                     self._containers.append((obj, content))
                 yield from content.values() if isinstance(content, dict) else content
+        elif isinstance(obj, type):
+            if _is_users(obj.__module__):
+                attributes = {k: v for k, v in vars(obj).items() if k == "__call__" or not k.startswith("__")}
+                self._classes.append((obj, attributes))
+                yield from attributes.values()
+        elif isinstance(obj, Iterator) and not isinstance(obj, io.IOBase):
+            self.has_iterator = True
         elif isinstance(obj, types.FunctionType):
             yield from self._note_function(obj)
         elif isinstance(obj, types.MethodType):
@@ -110,7 +124,7 @@ class Snapshot:
             yield obj.__self__
         elif _may_be_restored(obj):
             yield getattr(obj, "__dict__", None)
-            yield from (getattr(type(obj), method, None) for method in ("forward", "__call__"))
+            yield from (kind for kind in type(obj).__mro__ if _is_users(kind.__module__))
 
     def _note_function(self, fn: types.FunctionType) -> Iterator[object]:
         for cell in fn.__closure__ or ():
@@ -119,10 +133,17 @@ class Snapshot:
                 yield cell.cell_contents
         yield from (vars(fn), fn.__defaults__)
         if _is_users(fn.__module__):
-            for name in fn.__code__.co_names:
+            for name in _names_in(fn.__code__):
                 if name in fn.__globals__:
                     self._globals.append((fn.__globals__, name, fn.__globals__[name]))
                     yield fn.__globals__[name]
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
 
 
 def _may_be_restored(obj: object) -> bool:

@@ -1,7 +1,6 @@
 """Callbacks that shape the gradient."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 from torch.nn.utils import clip_grad_norm_
 
@@ -20,11 +19,8 @@ class Accumulate(Callback):
             raise ValueError(f"Accumulate takes a whole number of batches, 1 or more; got {n!r}.")
         self.n = n
 
-    @contextmanager
-    def around(self, fitting: bool) -> Iterator[None]:
-        if fitting:
-            self.learn.optimizers.accumulate = self.n
-        yield
+    def around(self, fitting: bool) -> AbstractContextManager[object]:
+        return self.learn.optimizers.accumulating_over(self.n)
 
 
 class ClipGrad(Callback):

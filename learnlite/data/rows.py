@@ -80,7 +80,7 @@ def find_rows(batch: Any, items: int, axes: list[int | None] | None = None) -> R
 def axes_between(whole: Any, part: Any, items: int) -> list[int | None] | None:
     """The axis along which each column of `whole`, a batch of `items`, has its rows, as a `part` of it shows.
 
-    Raises ValueError if a column depends on the items but has no rows.
+    Raises ValueError if a column depends on the items but has no rows, or has them along two axes.
     """
     rows = find_rows(whole, items)
     if (
@@ -92,9 +92,11 @@ def axes_between(whole: Any, part: Any, items: int) -> list[int | None] | None:
     axes: list[int | None] = []
     for own, other in zip(rows.columns, leaves(part)):
         differing = [axis for axis, (a, b) in enumerate(zip(_shape(own) or (), _shape(other) or ())) if a != b]
-        if isinstance(own, Tensor) and not differing and not torch.equal(own, other):
-            raise ValueError("A column has no rows.")
-        axes.append(differing[0] if differing else None)
+        # Padding may be shorter in the part too, so an axis with a row per item comes first.
+        likely = [axis for axis in differing if (_shape(own) or ())[axis] == items] or differing[:1]
+        if len(likely) > 1 or (isinstance(own, Tensor) and not differing and not torch.equal(own, other)):
+            raise ValueError("A column has no one axis of rows.")
+        axes.append(likely[0] if likely else None)
     return axes
 
 

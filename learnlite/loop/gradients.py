@@ -25,6 +25,7 @@ class Gradients:
         self.objective: Number = 0.0  # the latest loss over all ranks, with the callbacks' changes
         self.window: tuple[Number, Number] | None = None  # counts of its first batch, and of all so far
         self.batches = 0  # in the window
+        self.summed = False  # a batch of the window had a summed loss; any other then had a loss of zero
         self.keeping = False  # a callback skipped the last zeroing
         self.kept: list[tuple[Tensor, Tensor]] = []
 
@@ -32,9 +33,8 @@ class Gradients:
         """Back-propagate `state.last_loss`. Once a batch `closes` the window, the gradients are complete."""
         if self.keeping:
             self._set_aside()
-        counts = not (state.skip_bwd or state.stand_in)
-        role: Role = "full" if counts else "absent"
-        if strategy.world.size == 1 and closes and self.window is None:
+        role: Role = "full" if state.counts else "absent"
+        if strategy.world.size == 1 and closes and not self.batches:
             strategy.describe_step()  # it follows a change of the trainable layers
             loss = merger.merged(evaluation)
             objective, anyone_idle = state.last_loss, False
@@ -43,14 +43,14 @@ class Gradients:
             self.objective = own if objective is loss.value else as_number(objective)
         else:
             step = weigh_step(merger, evaluation, state, strategy)
-            loss, score, anyone_idle = step.loss, step.score, step.anyone_idle
+            score, anyone_idle = step.score, step.anyone_idle
             objective = self._scaled_for_window(step, strategy.world.size)
-            role = "weightless" if step.idle and counts else role
+            role = "weightless" if step.idle and state.counts else role
         if self.scaler:
             objective = self.scaler.scale(objective)
         strategy.backward(objective, role, closes, anyone_idle)
         if closes:
-            self._close(isinstance(loss, Sum))
+            self._close()
         return score
 
     def overflowed(self) -> bool:
@@ -75,7 +75,7 @@ class Gradients:
 
     def clear(self) -> None:
         """Drop the gradients, and any half-filled window."""
-        self.window, self.batches, self.keeping = None, 0, False
+        self.window, self.batches, self.summed, self.keeping = None, 0, False, False
         if type(self.opt).zero_grad is not Optimizer.zero_grad:
             self.opt.zero_grad()
             return
@@ -85,22 +85,26 @@ class Gradients:
 
     def _scaled_for_window(self, step: WeighedStep, ranks: int) -> Tensor:
         """This rank's objective, such that the ranks' average gradient is this batch's part of the update."""
-        # The window's count is unknown until it closes, so its first batch's count stands in until then.
-        first, so_far = self.window or (step.total_weight + (step.total_weight == 0), 0.0)
-        self.window = first, so_far + step.total_weight
         self.batches += 1
         # A NaN in an accumulated batch spoils the whole update, so it must stay visible.
         earlier = 0.0 * self.objective if self.batches > 1 else 0.0
         self.objective = step.total_objective + earlier
-        scale = step.weight * ranks / first
+        scale = step.weight * ranks
+        if isinstance(step.loss, Sum):
+            self.summed = True
+        else:
+            # The window's count is unknown until it closes, so its first batch's count stands in until then.
+            first, so_far = self.window or (_one_if_zero(step.total_weight), 0.0)
+            self.window = first, so_far + step.total_weight
+            scale = scale / first
         return step.objective * scale if isinstance(scale, Tensor) or scale != 1.0 else step.objective
 
-    def _close(self, summed: bool) -> None:
-        if self.window and self.batches > 1 and not summed:
+    def _close(self) -> None:
+        if self.window and self.batches > 1 and not self.summed:
             correction = ratio(*self.window, 1.0)
             for p in parameters_of(self.opt):  # one frozen in mid-window has missed the exchange
                 p.grad = p.grad.mul_(correction) if p.grad is not None and p.requires_grad else None
-        self.window, self.batches = None, 0
+        self.window, self.batches, self.summed = None, 0, False
         if self.scaler and self._present():
             self.scaler.unscale_(self.opt)
         for owner, kept in self.kept:
@@ -114,3 +118,7 @@ class Gradients:
 
     def _present(self) -> list[Tensor]:
         return [p.grad for p in parameters_of(self.opt) if p.grad is not None]
+
+
+def _one_if_zero(weight: Number) -> Number:
+    return weight + (weight == 0)  # no branch, so that a GPU is not read

@@ -15,12 +15,14 @@ if TYPE_CHECKING:
 
 
 class Loaders:
-    """Shards are made at first use, again when a callback has replaced a loader, and closed by `exits`."""
+    """Shards are made at first use, again when a callback has replaced a loader, and closed then or by `exits`."""
 
     def __init__(self, learn: "Learner", position: Position, exits: ExitStack) -> None:
-        self.learn, self.position, self.exits = learn, position, exits
+        self.learn, self.position = learn, position
         self.resume_at = 0  # the place in the epoch's order from which the next training pass goes on
         self._shards: dict[bool, Shard] = {}
+        self._open: list[Shard] = []
+        exits.callback(self._close_all)
 
     @property
     def train(self) -> Shard:
@@ -46,7 +48,7 @@ class Loaders:
         after_a_fit = self.learn.epochs_seen and not self.learn.optimizers.in_fit
         if after_a_fit and getattr(loader, "dataset", None) is self.learn.data.train_ds:
             shard.rewind()
-        self.exits.callback(shard.close)
+        self._open.append(shard)
         return shard
 
     def state_dict(self) -> dict[str, Any]:
@@ -84,5 +86,12 @@ class Loaders:
     def _current(self, loader: Loader, train: bool) -> Shard:
         known = self._shards.get(train)
         if known is None or (loader is not known and loader is not known.source):
+            if known is not None and not self.position.midway:  # in mid-epoch it may still be read
+                known.close()
+                self._open.remove(known)
             known = self._shards[train] = self.open(loader, train)
         return known
+
+    def _close_all(self) -> None:
+        while self._open:
+            self._open.pop().close()

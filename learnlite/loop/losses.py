@@ -18,7 +18,8 @@ from ..data.fetch import load_items
 from ..data.rows import axes_between
 from ..data.shard import Shard
 from ..scores.merging.merger import Merger
-from ..scores.merging.tracer import is_torch_loss
+from ..scores.merging.trace import Trace
+from ..scores.merging.tracer import Tracer, is_torch_loss
 from ..scores.merging.trials import Batch, Subject, first_part
 from .steps import ComputeLoss
 
@@ -37,6 +38,15 @@ class _Survey:
 
     needs_model: bool = False  # it uses more of the model's work than the output's rows
     axes: list[int | None] | None = None  # along which each of its arguments has its rows
+    forms_seen: int | None = None  # by the loss's merger, after the first call
+
+    def is_outdated(self, merger: Merger | None) -> bool:
+        """Whether the loss has taken a new branch since, as when a term comes in after a warm-up."""
+        if merger is None or merger.is_torchs or self.needs_model:
+            return False
+        if self.forms_seen is None:
+            self.forms_seen = merger.forms_seen
+        return merger.forms_seen != self.forms_seen
 
 
 class Losses:
@@ -81,14 +91,15 @@ class Losses:
         """The model and the `loss_func` as one loss, if that uses more of the model's work than its output's rows."""
         loss_func = self.run.learn.loss_func
         key = self._key(loss_func)
-        if key not in self._surveys:
+        merger, survey = self._mergers.get(key), self._surveys.get(key)
+        if survey is None or survey.is_outdated(merger):
             survey = _Survey()
             if not is_torch_loss(loss_func):
                 survey = self._survey(loss_func)
                 survey.needs_model = self.run.world.any(survey.needs_model)
             self._surveys[key] = survey
-        self._axes = self._surveys[key].axes
-        return self._model_then_loss if self._surveys[key].needs_model else None
+        self._axes = survey.axes
+        return self._model_then_loss if survey.needs_model else None
 
     def allowing_gradients(self, forward: Callable[[], T]) -> T:
         """`forward()` in a pass without gradients, but with them for a model or loss that differentiates something."""
@@ -138,13 +149,20 @@ class Losses:
         if not run.strategy.runs_whole_batches or any(map(nn.parameter.is_lazy, model.parameters())):
             return _Survey()
 
+        subject = Subject("The loss", loss_func, _require_one_value, roots=[vars(run.learn)])
+        if run.world.size == 1 and subject.reads_an_iterator:
+            return _Survey()
+
         def arguments(content: Any) -> tuple[Any, ...]:
             return model(*spread(content[0])), *spread(content[1])
 
         def loss_of(args: Sequence[Any]) -> Tensor:
+            """Every number in it, as a term may have a weight of zero now."""
             seed_all(0)
-            result = loss_func(*args)
-            return getattr(result, "value", result).detach()
+            tracer = Tracer(with_sites=False)
+            result = tracer.run(loss_func, *args)
+            trace = Trace(tracer.calls, getattr(result, "value", result), batch.items, with_sites=False).on_host()
+            return torch.tensor([node.value or 0.0 for node in trace.nodes.values()], device="cpu").double()
 
         def whole_run() -> tuple[Sequence[Any], Tensor]:
             args = arguments(batch.content)
@@ -157,7 +175,7 @@ class Losses:
             except Exception:
                 return args, False
 
-        with Subject("", loss_func, _require_one_value, roots=[vars(run.learn)]).rehearsal(run.world) as rehearsal:
+        with subject.rehearsal(run.world) as rehearsal:
             try:
                 whole, loss = rehearsal.run(whole_run, whole=True)
                 part, independent = rehearsal.run(part_run, whole=False)

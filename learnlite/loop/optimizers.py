@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ..base.swapping import swapped
 from . import fused
 from .gradients import Gradients
 from .groups import Layers, LearningRate, groups_by_kind, parameters_of, split_parameters, spread_rates
@@ -51,6 +52,22 @@ class Optimizers:
     def accumulating(self) -> bool:
         """Whether some batches' gradients wait for the rest of their update."""
         return any(each.gradients.batches for each in self.made)
+
+    @contextmanager
+    def accumulating_over(self, batches: int) -> Iterator[None]:
+        """Update once per so many batches, for the length of a block."""
+        with swapped(self, "accumulate", batches):
+            yield
+
+    def is_update_due(self, num_batch: int) -> bool:
+        """Whether this batch of an epoch is the last of an update."""
+        return (num_batch + 1) % self.accumulate == 0
+
+    def drop_unfinished_update(self) -> None:
+        """Clear the gradients of an accumulation that a stop has cut short."""
+        for each in self.made:
+            if each.gradients.batches:
+                each.gradients.clear()
 
     def parameters(self) -> list[nn.Parameter]:
         """Every parameter that the optimizers made so far hold."""

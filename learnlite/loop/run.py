@@ -37,7 +37,6 @@ from .strategy import Strategy
 if TYPE_CHECKING:
     from ..learner import Learner
 
-_PLAINLY = nullcontext()
 NO_PAIR = "A batch must be a pair (x, y). For any other form, give Learner a compute_loss."
 
 
@@ -76,7 +75,6 @@ class Run:
                 self.exits.callback(set_carried_state, model, carried_state(model))
                 self.strategy.share_buffers(statistics=True)
             else:
-                self.exits.callback(setattr, self.optimizers, "accumulate", 1)
                 for callback in self.events.callbacks:
                     hold(callback.around(fitting))
                 self.strategy.place()
@@ -113,13 +111,12 @@ class Run:
         """One training pass, then one validation pass."""
         state = self.state
         self._begin_epoch()
+        self.loaders.open_all()  # a callback may have replaced one
         self.position.stage = "train"
-        with _PLAINLY if state.halted else self.optimizers.training_pass():
+        with nullcontext() if state.halted else self.optimizers.training_pass():
             self.run_pass(self.loaders.train, partial(self._train_on_batch, step), self.loaders.resume_at)
         self.loaders.resume_at = 0
-        for optimizer in self.optimizers:
-            if optimizer.gradients.batches:  # a stop cut the accumulation short
-                optimizer.gradients.clear()
+        self.optimizers.drop_unfinished_update()
 
         self.position.stage = "valid"
         state.stop_epoch = False
@@ -188,7 +185,7 @@ class Run:
             self._take_batch(*loaded, transforms)
             fire("on_batch_begin")
             if not state.halted:
-                with self.strategy.uneven_step() if shard.anyone_idle else _PLAINLY:
+                with self.strategy.uneven_step() if shard.anyone_idle else nullcontext():
                     work()
                 fire("on_batch_end")
                 state.num_batch += 1
@@ -201,20 +198,17 @@ class Run:
         compute_loss = compute_loss or first_loss(self.learn)
         if compute_loss is None and not self.batch_form:
             raise ValueError(NO_PAIR)
-        if compute_loss:
-            merger = losses.merger(compute_loss, of_batch=True)
-            with self._computing():
-                loss = merger.call(losses.whole_batch())
-            self._take_outputs(loss.rest)
-        elif model_and_loss := losses.with_model():
+        if model_and_loss := compute_loss or losses.with_model():
             merger = losses.merger(model_and_loss, of_batch=True)
             with self._computing():
-                loss = merger.call(losses.whole_batch())
+                loss = merger.call(losses.whole_batch())  # model_and_loss(model, batch)
+            if compute_loss:
+                self._take_outputs(loss.rest)
         else:
             self._run_model()
             merger = losses.merger(self.learn.loss_func, of_batch=False)
             with self._computing():
-                loss = merger.call(losses.outputs())
+                loss = merger.call(losses.outputs())  # loss_func(output, target)
         state.last_loss = loss.value
         return merger, loss
 
@@ -227,10 +221,11 @@ class Run:
             state.last_target = self.given_target
         merger, loss = self.forward(compute_loss)
         if first and not state.iteration and self.learn.data.valid_dl is not None:
-            try_metrics(self.learn.metrics, state.last_output, state.last_target, loss)
+            try_metrics(self.learn.metrics, state.last_output, state.last_target, loss, self.world)
+        if self.events.hooks["on_backward_begin"]:
+            state.last_loss = state.last_loss.clone()  # a change in place must be told apart from the loss itself
         self.events.fire("on_backward_begin")
-        every = self.optimizers.accumulate
-        complete = (state.num_batch + 1) % every == 0 or self.loaders.train.at_last_step()
+        complete = self.optimizers.is_update_due(state.num_batch) or self.loaders.train.at_last_step()
         score = self.optimizers[state.turn].gradients.add(merger, loss, state, self.strategy, complete)
         self.strategy.share_buffers(statistics=False)
         if first:
@@ -306,7 +301,7 @@ class Run:
         flags, self.position.interrupted_flags = self.position.interrupted_flags, None
         self.learn.epochs_seen = self.position.first_epoch + self.state.epoch + 1
         self.state.stop_epoch = False
-        with _PLAINLY if flags is None else undone(self):
+        with nullcontext() if flags is None else undone(self):
             self._begin_pass(train=True)
             self.events.fire("on_epoch_begin")
         for flag in flags or ():
@@ -322,12 +317,12 @@ class Run:
             load_parts([part for part in parts_of(self) if not part.bookkeeping], saved)
 
     def _computing(self) -> AbstractContextManager[object]:
-        return self._autocast_and_stand_in() if self.learn.amp_dtype or self.state.stand_in else _PLAINLY
+        return self._autocast_and_stand_in() if self.learn.amp_dtype or self.state.stand_in else nullcontext()
 
     @contextmanager
     def _autocast_and_stand_in(self) -> Iterator[None]:
         # Autocast is left after each use: inside it, weights cast before an update would be stale.
         dtype = self.learn.amp_dtype
-        autocast = torch.autocast(self.world.device.type, dtype) if dtype else _PLAINLY
+        autocast = torch.autocast(self.world.device.type, dtype) if dtype else nullcontext()
         with autocast, swapped(self.world, "standing_in", self.state.stand_in):
             yield

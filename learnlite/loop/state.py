@@ -48,6 +48,11 @@ class State:
     stop_training: bool = False
 
     @property
+    def counts(self) -> bool:
+        """Whether this rank's batch adds to the gradient."""
+        return not (self.skip_bwd or self.stand_in)
+
+    @property
     def halted(self) -> bool:
         """Whether the current pass must end. Only an explicit `stop_epoch` in a fit cuts a validation short."""
         if self.train:

@@ -36,9 +36,8 @@ class Strategy:
     def place(self) -> None:
         """Move the model, the other modules that see a batch, and the optimizers' state to this rank's device."""
         learn = self.learn
-        metrics = [
-            each for each in learn.metrics if not hasattr(each, "compute")
-        ]  # a pass copies those of torchmetrics
+        # A pass copies those of torchmetrics.
+        metrics = [each for each in learn.metrics if not hasattr(each, "compute")]
         others = [learn.compute_loss, *learn.data.transforms(train=True), *learn.data.transforms(train=False), *metrics]
         for part in *self.modules().values(), *others:
             if isinstance(module := getattr(part, "__self__", part), nn.Module):

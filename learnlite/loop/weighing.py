@@ -1,6 +1,7 @@
-"""What this rank's loss counts for in a training step: the one exchange that ranks make before backward."""
+"""What this rank's loss counts for in a training step. Ranks sum their weights and losses once before backward."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,46 +29,65 @@ class WeighedStep:
     anyone_idle: bool
 
 
+class _Amounts(NamedTuple):
+    """What each rank adds to the sum. The host reads the first `ON_HOST`; the others may stay on a GPU."""
+
+    unsure: Number = 0.0  # it cannot tell its part of the loss alone
+    idle: Number = 0.0
+    weight: Number = 0.0
+    used_weight: Number = 0.0
+    loss: Number = 0.0  # times its weight, as are the rest
+    objective: Number = 0.0
+    added: Number = 0.0  # by callbacks, to a summed loss
+    added_squared: Number = 0.0
+
+
+ON_HOST = 2
+
+
 def weigh_step(merger: Merger, evaluation: Evaluation, state: State, strategy: Strategy) -> WeighedStep:
-    """All ranks call this together. Most losses need one exchange, which also tells whether any rank needs more."""
-    counts = not (state.skip_bwd or state.stand_in)
-    if not merger.must_settle and (step := _weigh(merger.guess(evaluation, counts), evaluation, state, strategy)):
-        return step
-    step = _weigh(merger.settle(evaluation, counts), evaluation, state, strategy)
+    """All ranks call this together. The sum also tells whether any rank needs the others to find its part."""
+    if not merger.must_settle:
+        guess = merger.guess(evaluation, state.counts)
+        if guess is None:
+            strategy.world.sum_numbers(_Amounts(unsure=1.0), strategy.describe_step(), ON_HOST)
+        elif step := _weigh(guess, evaluation, state, strategy):
+            return step
+    step = _weigh(merger.settle(evaluation, state.counts), evaluation, state, strategy)
     assert step is not None
     return step
 
 
-def _weigh(loss: Mean | Sum | None, evaluation: Evaluation, state: State, strategy: Strategy) -> WeighedStep | None:
-    """None if this rank, or another, cannot tell its part alone."""
-    exchange, what = strategy.world.sum_numbers, strategy.describe_step()
-    if loss is None:
-        exchange([1.0, *[0.0] * 7], what, 2)
-        return None
+def _weigh(loss: Mean | Sum, evaluation: Evaluation, state: State, strategy: Strategy) -> WeighedStep | None:
+    """None if another rank is unsure."""
+    summed = isinstance(loss, Sum)
     weight = weight_of(loss, state.n_items)
     used = 0.0 if state.skip_bwd else weight
     idle = not isinstance(used, Tensor) and used == 0
     own = as_number(loss.value)
-    objective, added = _with_changes(loss.value, evaluation.value, state.last_loss, isinstance(loss, Sum))
+    objective, addition = _with_changes(loss.value, evaluation.value, state.last_loss, summed)
     changed = own if objective is loss.value else as_number(objective)
-    extra = 0.0 if added is None else weigh(as_number(added), used)
-    amounts = [0.0, float(idle), weight, used, weigh(own, weight), weigh(changed, used), extra, extra * extra]
-    doubts, idlers, total, total_used, value, total_objective, extras, squares = exchange(amounts, what, 2)
-    if doubts:
+    added = 0.0 if addition is None else weigh(as_number(addition), used)
+    amounts = _Amounts(0.0, float(idle), weight, used, weigh(own, weight), weigh(changed, used), added, added * added)
+    sums = _Amounts(*strategy.world.sum_numbers(amounts, strategy.describe_step(), ON_HOST))
+    if sums.unsure:
         return None
-    if isinstance(loss, Sum):
-        if added is not None:
-            surplus = _surplus(extras, squares, total_used, value, loss.value.dtype)
-            objective, total_objective = objective - surplus * added, total_objective - surplus * extras
-        total = total_used = 1.0
-    score = Score(ratio(value, total), own if state.n_items else torch.nan, ratio(weight, total, 0.0), total)
-    return WeighedStep(
-        loss, score, objective, used, total_used, ratio(total_objective, total_used, 0.0), idle, bool(idlers)
-    )
+    total_objective = sums.objective
+    if addition is not None:
+        surplus = _surplus(sums, loss.value.dtype)
+        objective = objective - surplus * addition
+        total_objective = total_objective - surplus * sums.added
+    total, total_used = (1.0, 1.0) if summed else (sums.weight, sums.used_weight)
+    score = Score(ratio(sums.loss, total), own if state.n_items else torch.nan, ratio(weight, total, 0.0), total)
+    mean_objective = ratio(total_objective, total_used, 0.0)
+    return WeighedStep(loss, score, objective, used, total_used, mean_objective, idle, bool(sums.idle))
 
 
 def _with_changes(merged: Tensor, own: Tensor, changed: Tensor, summed: bool) -> tuple[Tensor, Tensor | None]:
-    """Callbacks have made `changed` of this rank's `own` loss. Do the same to `merged`, and return what they added."""
+    """Callbacks have made `changed` of this rank's `own` loss. Do the same to `merged`.
+
+    Beside a sum, what they added is returned too.
+    """
     if changed is own:
         return merged, None
     if merged is own and not summed:
@@ -77,16 +97,18 @@ def _with_changes(merged: Tensor, own: Tensor, changed: Tensor, summed: bool) ->
         (slope,) = torch.autograd.grad(changed, own, retain_graph=True, allow_unused=True)
     if slope is None:
         return changed, None
-    added = changed - slope * own
-    return added + slope * merged, added if summed else None
+    addition = changed - slope * own
+    return addition + slope * merged, addition if summed else None
 
 
-def _surplus(extras: Number, squares: Number, ranks: Number, loss: Number, dtype: torch.dtype) -> Number:
-    """How much to take back of what callbacks added to a summed loss.
+def _surplus(sums: _Amounts, dtype: torch.dtype) -> Number:
+    """The share to take back of what callbacks added to a summed loss.
 
-    What is the same on all ranks, as a penalty on the weights is, counts once and not once per rank.
+    If three ranks added 0.7, 0.4 and 0.9, those come from their batches, and all count. If each added 0.7, that is
+    one penalty on the weights, and two thirds of it are taken back.
     """
-    mean = ratio(extras, ranks, 0.0)
-    variance = ratio(squares, ranks, 0.0) - mean * mean
-    rounding = (8 * torch.finfo(dtype).eps) ** 2 * (loss * loss + mean * mean) + 1e-14 * mean * mean
+    ranks = sums.used_weight
+    mean = ratio(sums.added, ranks, 0.0)
+    variance = ratio(sums.added_squared, ranks, 0.0) - mean * mean
+    rounding = (8 * torch.finfo(dtype).eps) ** 2 * (sums.loss * sums.loss + mean * mean) + 1e-14 * mean * mean
     return (variance <= rounding) * (1 - ratio(1.0, ranks, 1.0))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -91,7 +92,7 @@ def is_built_in(fn: object) -> bool:
     """Whether `fn` is one of this module's means over targets."""
     while isinstance(fn, partial):
         fn = fn.func
-    return getattr(fn, "__module__", None) == __name__
+    return isinstance(fn, FunctionType) and fn.__module__ == __name__
 
 
 def counted(fn: Callable[..., Tensor], output: Tensor, target: Tensor) -> Mean:

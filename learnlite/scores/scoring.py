@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..base.swapping import swapped
 from ..base.world import Number, World
 from ..data.batches import count_items, spread
 from .losses import EMPTY_WEIGHT, Mean, Sum, as_number, ratio, weigh, weight_of
@@ -92,14 +93,15 @@ def require_same_metrics(metrics: Sequence[Any], world: World) -> None:
     world.require_same({"the metrics": names}, "Give every rank the same metrics, in the same order.")
 
 
-def try_metrics(metrics: Sequence[Any], output: Any, target: Any, loss: Evaluation) -> None:
+def try_metrics(metrics: Sequence[Any], output: Any, target: Any, loss: Evaluation, world: World) -> None:
     """Catch a metric of the wrong form on a training batch, before an epoch is spent."""
     refuse_shifted_targets(metrics, output, target, loss)
     for metric in metrics:
         required_output(output)
         if not isinstance(metric, WholeSet) and not _is_torchmetric(metric):
             result = 0.0
-            with torch.no_grad(), suppress(Exception):  # it may only work on what the model gives in eval mode
+            # It may only work on what the model gives in eval mode, and no other rank must wait for it then.
+            with torch.no_grad(), swapped(world, "alone", True), suppress(Exception):
                 result = metric(output, *spread(target))
             _require_one_number(metric, result)
 

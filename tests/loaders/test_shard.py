@@ -1,5 +1,6 @@
 """The user's data pipeline is kept."""
 
+import multiprocessing
 import random
 
 import numpy as np
@@ -269,6 +270,16 @@ def test_ranks_with_different_data_are_refused_unless_marked(launched, loader, m
 def test_too_few_items_are_refused(everywhere, n, message):
     with pytest.raises(ValueError, match=message):
         everywhere(lambda spread: spread(learner(DataLoader(items(n), 4, drop_last=True))).fit(1))
+
+
+def test_a_replaced_loader_loses_its_workers():
+    def replace(learn, _):
+        learn.data.train_dl = DataLoader(Numbers(4), 2, num_workers=1, persistent_workers=True)
+
+    alive, before = [], set(multiprocessing.active_children())
+    count = lambda *_: alive.append(len(set(multiprocessing.active_children()) - before))
+    learner(valid=None, callbacks=[On(epoch_begin=replace, epoch_end=count)]).fit(3)
+    assert alive == [1, 1, 1]
 
 
 def test_a_callback_may_replace_the_loader(everywhere):

@@ -127,15 +127,16 @@ def penalty(model):
     return 0.1 * sum(p.square().sum() for p in model.parameters())
 
 
-@pytest.mark.parametrize("where", ["compute_loss", "loss_func", "callback"])
+@pytest.mark.parametrize("where", ["compute_loss", "loss_func", "callback", "in place"])
 def test_a_penalty_on_the_weights_counts_once_beside_a_sum(where):
     def job():
         model = net()
         options = {"loss_func": lambda o, t: ce(o, t, reduction="sum") + penalty(model)}
         if where == "compute_loss":
             options = {"compute_loss": lambda m, b: ce(m(b[0]), b[1], reduction="sum") + penalty(m)}
-        elif where == "callback":
-            add = On(backward_begin=lambda _, state: {"last_loss": state.last_loss + penalty(model)})
+        elif where != "loss_func":
+            plus = torch.add if where == "callback" else torch.Tensor.add_
+            add = On(backward_begin=lambda _, state: {"last_loss": plus(state.last_loss, penalty(model))})
             options = {"loss_func": nn.CrossEntropyLoss(reduction="sum"), "callbacks": [add]}
         learner(14, None, 2, model, **options).to_distributed().fit(2, 0.02)
         return weights(model)
@@ -152,7 +153,7 @@ def test_callbacks_may_change_a_merged_loss_or_skip_a_ranks_batch(form):
     loss = MERGING["ignored targets plus a term"]
 
     def job():
-        change = On(backward_begin=lambda _, s: {"last_loss": 3 * s.last_loss})
+        change = On(backward_begin=lambda _, s: {"last_loss": s.last_loss.mul_(3)})
         skip = On(rank=1, backward_begin=lambda _, s: {"skip_bwd": s.iteration == 1})
         options = {"compute_loss": lambda m, b: loss(m(b[0]), b[1])} if form == "compute_loss" else {}
         learn = learner(24, None, loss_func=loss, callbacks=[change, skip], **options)
@@ -496,6 +497,58 @@ def test_a_resumed_fit_rounds_as_an_unbroken_one(name):
     with pytest.raises(OSError, match="crash"):
         job("broken", failing_at(2))
     close(job("broken"), job("whole"), 0)
+
+
+@pytest.mark.parametrize("form", ["loss_func", "compute_loss"])
+@pytest.mark.parametrize("fn", [F.l1_loss, F.mse_loss, F.huber_loss])
+def test_torchs_losses_keep_their_weights(fn, form):
+    def loss(output, target):
+        wanted = F.one_hot(target, 3).double()
+        return fn(output, wanted, weight=1 + target[:, None] * wanted)
+
+    require_one_process(launch(lambda: fit_with(distributed, loss, form, 19), 2)[0], loss, 19)
+
+
+def summed_if_any(output, target):
+    return ce(output, target, ignore_index=0, reduction="sum") if target.any() else output.sum() * 0
+
+
+def declared_if_any(output, target):
+    return Mean(masked_mean(output, target), (target > 0).sum()) if target.any() else output.sum() * 0
+
+
+@pytest.mark.parametrize("loss", [summed_if_any, declared_if_any])
+@pytest.mark.parametrize("every", [1, 2])
+def test_a_plain_zero_for_a_batch_without_labels_counts_for_nothing(loss, every):
+    x, y = items(16).tensors
+    y[:] = torch.tensor([0, 0, 1, 2, 2, 1, 0, 0, 1, 1, 2, 0, 0, 0, 2, 1])
+    if loss is summed_if_any:
+        y[:4] = 0
+    data = TensorDataset(x, y)
+
+    def job():
+        learn = learner(data, None, 2, compute_loss=lambda m, b: loss(m(b[0]), b[1]), callbacks=[Accumulate(every)])
+        learn.to_distributed().fit(1, 0.1)
+        return weights(learn.model)
+
+    bare = lambda o, t: getattr(result := loss(o, t), "value", result)
+    close(launch(job, 2)[0], plain_loop(DataLoader(data, 4 * every), loss_func=bare)[0])
+
+
+def test_a_term_on_the_model_whose_weight_starts_at_zero():
+    def build(bs):
+        model = Keeping(returns=False)
+        learn = learner(bs=bs, model=model, loss_func=lambda o, t: ce(o, t) + 0.01 * learn.state.iteration * model.term)
+        return learn
+
+    train_both_ways(build)
+
+
+def test_one_process_takes_nothing_more_from_an_iterator_in_its_loss():
+    extra = iter(range(100))
+    compute_loss = lambda m, b: each(m(b[0]), b[1]).sum() / len(b[1]) + 0 * next(extra)
+    learner(valid=None, compute_loss=compute_loss).fit(1)
+    assert next(extra) == 6
 
 
 def test_accumulation_in_one_process_is_never_refused():

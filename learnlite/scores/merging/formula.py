@@ -106,7 +106,11 @@ class Formula:
 
     @cached_property
     def _kind(self) -> tuple[bool, Weight]:
-        """Both of those, as the formula behaves on made-up parts."""
+        """`summed` and `weight`, as the formula behaves on made-up parts.
+
+        For `a.sum() + b.sum()`, one more part always adds the same. For `total / count`, two parts give the mean of
+        their results weighted by `count`. For `a.mean() + b.mean()` no one weight fits, and items serve.
+        """
         try:
             return self._try_made_up_parts()
         except (RuntimeError, ArithmeticError, IndexError, ValueError):  # its arithmetic takes only its own numbers

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, compress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -80,19 +80,18 @@ def gather_whole(batch: Batch, counts: bool, world: World, max_bytes: float) -> 
     """
     rows = batch.rows()
     joinable = rows is not None and (rows.is_plain or batch.axes is not None)
-    layout, sizes, size = _measure(rows) if rows is not None and joinable else (None, [], 0)
-    ranks = world.gather((layout, counts, batch.items, sizes, size), "the outputs for the loss")
-    if rows is None or any(rank[0] is None or rank[0] != layout for rank in ranks):
+    measures = _measure(rows) if rows is not None and joinable else (None, [], 0)
+    ranks = world.gather((*measures, counts, batch.items), "the outputs for the loss")
+    layouts, rows_by_rank, bytes_by_rank, counted, items_by_rank = zip(*ranks)
+    if rows is None or None in layouts or len(set(layouts)) > 1 or sum(bytes_by_rank) > max_bytes:
         return None
-    if sum(rank[4] for rank in ranks) > max_bytes:
-        return None
-    counted = [rank[1] for rank in ranks]
-    counted = counted if any(counted) else [True] * world.size  # the step is skipped, but still has a loss
-    items = sum(rank[2] for rank, counts in zip(ranks, counted) if counts)
+    if not any(counted):  # the step is skipped, but still has a loss
+        counted = (True,) * world.size
+    items = sum(compress(items_by_rank, counted))
     share = batch.items / items if counted[world.rank] else 0.0
     columns = []
     for index, (own, axis) in enumerate(zip(rows.columns, rows.axes)):
-        sizes = [rank[3][index] * counts for rank, counts in zip(ranks, counted)]
+        sizes = [sizes[index] if counts else 0 for sizes, counts in zip(rows_by_rank, counted)]
         columns.append(own if axis is None else _whole_column(own, axis, sizes, share, world))
     return Batch(rows.rebuild(columns), items, axes=batch.axes), share
 
@@ -113,18 +112,19 @@ def _whole_column(own: Any, axis: int, sizes: list[int], share: float, world: Wo
     rank = world.rank
     if isinstance(own, Tensor):
         parts = list(_all_rows(own, axis, sizes, world).split(sizes, axis))
-        parts[rank] = _boosted(own, share).narrow(axis, 0, sizes[rank])
+        parts[rank] = _unweighted(own, share).narrow(axis, 0, sizes[rank])
         return torch.cat(parts, axis)
     entries = own.entries if isinstance(own, PerItem) else own
     lists = [to_device(each, world.device) for each in world.gather(cpu_copy(entries), "the outputs for the loss")]
-    lists[rank] = map_leaves(lambda leaf: _boosted(leaf, share) if isinstance(leaf, Tensor) else leaf, entries)
+    lists[rank] = map_leaves(lambda leaf: _unweighted(leaf, share) if isinstance(leaf, Tensor) else leaf, entries)
     lists = [each for each, size in zip(lists, sizes) if size]
     if isinstance(own, PerItem):
         return PerItem(type(entries)(chain(*lists)))  # type: ignore[call-arg]
     return np.concatenate(lists, axis)
 
 
-def _boosted(own: Tensor, share: float) -> Tensor:
+def _unweighted(own: Tensor, share: float) -> Tensor:
+    """The same rows, whose gradient is divided by `share`."""
     if not (own.requires_grad and share):
         return own
     alias = own.view_as(own)

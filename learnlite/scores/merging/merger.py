@@ -43,6 +43,7 @@ class Merger:
         self.is_torchs = is_torch_loss(subject.fn)  # then every guess is right
         self.surveyed = self.is_torchs or world.size == 1
         self.collective: str | None = None  # of torch's, if the loss is written for DDP and calls one itself
+        self.declares = False  # such a loss returned a `Mean` or `Sum` at its latest call
         self.max_gathered: float = 0  # bytes
         self.autocast: torch.dtype | None = None  # of the latest call
         self.by_items: set[Form] = set()  # in one process, the forms that have no formula
@@ -56,6 +57,11 @@ class Merger:
     def must_settle(self) -> bool:
         """Whether every rank knows already that `guess` will give None."""
         return self.world.size > 1 and self.settlement.needs_exchange
+
+    @property
+    def forms_seen(self) -> int:
+        """A number that grows, alike on all ranks, whenever the loss takes a new branch."""
+        return len(self.settlement.knowledge.known) + len(self.alone.settlement.knowledge.known)
 
     def call(self, batch: Batch) -> Evaluation:
         """The loss of this rank's batch, or of the whole batch if that is gathered."""
@@ -180,10 +186,11 @@ class Merger:
             "their batches differ in size. Use gather_batch(x) or learn.world.sum(x) in its place, pass "
             "drop_last=True to the loader, or return Mean(value) to accept the difference."
         )
-        if uneven and "gather" in (self.collective or ""):  # the call itself would crash or hang
+        if uneven and not self.declares:  # the call itself may crash or hang
             raise refusal
         evaluation = self._call_traced(batch)
-        if evaluation.declared is not None:
+        self.declares = evaluation.declared is not None
+        if self.declares:
             return evaluation
         if uneven:
             raise refusal

@@ -18,7 +18,7 @@ from ...base.randomness import host_random_state, private_random_state
 from ...base.snapshot import Snapshot
 from ...base.swapping import swapped
 from ...base.world import NeedsOtherRanks, World
-from .tracer import tensors_in
+from .tracer import tensors_in, with_l1_weight
 
 T = TypeVar("T")
 _kernel = cache(private.Kernel)
@@ -129,6 +129,8 @@ class _SharedNorms(TorchFunctionMode):
         self.share = share
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.l1_loss:
+            kwargs = with_l1_weight(kwargs)
         if func is not F.batch_norm:
             return func(*args, **(kwargs or {}))
         x = args[0].detach()

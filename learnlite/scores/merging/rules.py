@@ -114,7 +114,8 @@ def candidates(node: Node, whole: Trace, parts: list[Trace]) -> Iterator[Rule]:
     own = [part.nodes[node.key] for part in parts if node.key in part.nodes]
     if node.dtype is None and node is not whole.root:
         counts = list(_counts(node, whole))
-        if node.name == "div" and (node.value == 1 or node.value < 0.01):  # likely `max(1, n)` or `n + 1e-6`
+        # Where nothing was counted, `total / max(1, n)` and `total / (n + 1e-6)` look like divisions by a constant.
+        if node.name == "div" and (node.value == 1 or node.value < 0.01):
             yield from counts
         yield Constant()
         yield from counts

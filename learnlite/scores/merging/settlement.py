@@ -61,7 +61,7 @@ class Settlement:
         recheck, self.formula = self._is_recheck_due(), None
         anyone_counts, anyone_declared = self.world.any_of([counts, evaluation.declared is not None], "the loss")
         if anyone_declared:
-            return evaluation.by_items()
+            return self._as_others_declared(evaluation)
         if not anyone_counts and evaluation.batch.counts:  # the step is skipped, but still has a loss
             parts = own
         self.situation, formulas = self.knowledge.formulas(parts, recheck)
@@ -73,6 +73,17 @@ class Settlement:
         if result is None:
             raise Unmergeable("it branches on a number of the whole batch")
         return result
+
+    def _as_others_declared(self, evaluation: Evaluation) -> Mean | Sum:
+        """Some ranks said how their result merges. One that has nothing to count may have returned a plain zero."""
+        own = evaluation.declared
+        flags = [isinstance(own, Sum), isinstance(own, Mean) and own.count is not None]
+        summed, counted = self.world.any_of(flags, "the loss")
+        if own is not None:
+            return own
+        if summed:
+            return Sum(evaluation.value)
+        return Mean(evaluation.value, 0.0) if counted and evaluation.value == 0 else evaluation.by_items()
 
     def _first_that_fits(self, formulas: list[Formula], evaluation: Evaluation, parts: list[Part]) -> Mean | Sum | None:
         for formula in formulas:

@@ -89,37 +89,22 @@ class Trace:
         return copy
 
     def _add(self, key: Key, value: Any, name: str, place: int = 0) -> Node:
-        node = self.nodes[key] = Node(key, value, name, place)
-        if isinstance(value, Tensor):
+        return self._keep(Node(key, value, name, place))
+
+    def _keep(self, node: Node) -> Node:
+        self.nodes[node.key] = node
+        if isinstance(value := node.value, Tensor):
             node.dtype, node.shape, node.requires_grad = value.dtype, tuple(value.shape), value.requires_grad
         return node
 
     def _add_tensor(self, call: Call, key: Key, place: int) -> None:
         result, name = call.result, plain_name(call.name)
         tensors = tensors_in([*call.args, *call.kwargs.values()] if call.kwargs else call.args)
-        operands: list[Node] = []
-
-        def operand(value: Any) -> Any:
-            if type(value) in (list, tuple):
-                return type(value)(map(operand, value))
-            if not isinstance(value, Tensor | int | float) or isinstance(value, bool):
-                return value
-            node = self._made.get(id(value))
-            if node is None:
-                kind = isinstance(value, Tensor)
-                index = sum((each.dtype is not None) == kind for each in operands)
-                node = self._add(hash((key, kind, index)), value, name, hash((place, kind, index)))
-            if call.before is not None and value is result:
-                node.value = call.before
-            operands.append(node)
-            return node
-
         if tensors and all(map(self._is_number, tensors)):
-            args = operand(list(call.args))
-            kwargs = {option: operand(value) for option, value in (call.kwargs or {}).items()}
-            node = self._add(key, result, name, place)
-            node.func = call.func or _function_named(call)
-            node.args, node.kwargs, node.operands = args, kwargs, operands
+            node = Node(key, result, name, place, func=call.func or _function_named(call))
+            node.args = self._with_nodes(list(call.args), node, call)
+            node.kwargs = {option: self._with_nodes(value, node, call) for option, value in (call.kwargs or {}).items()}
+            self._keep(node)
         elif result.ndim == 0 or (call.is_small and not tensors and result.numel() == 1):
             node = self._add(key, result, name, place)
             node.reduction, node.count, node.scale = call.reduction, call.count, call.scale
@@ -128,6 +113,23 @@ class Trace:
             return
         node.requires_grad = call.tracked
         self._made[id(result)] = node
+
+    def _with_nodes(self, argument: Any, user: Node, call: Call) -> Any:
+        """An argument of `call`, with nodes in place of its numbers. They become operands of `user`."""
+        if type(argument) in (list, tuple):
+            return type(argument)([self._with_nodes(each, user, call) for each in argument])
+        if not isinstance(argument, Tensor | int | float) or isinstance(argument, bool):
+            return argument
+        node = self._made.get(id(argument))
+        if node is None:  # it comes from Python or from outside, and is named after its use
+            is_tensor = isinstance(argument, Tensor)
+            index = sum((each.dtype is not None) == is_tensor for each in user.operands)
+            key, place = hash((user.key, is_tensor, index)), hash((user.place, is_tensor, index))
+            node = self._add(key, argument, user.name, place)
+        if call.before is not None and argument is call.result:
+            node.value = call.before
+        user.operands.append(node)
+        return node
 
     def _is_number(self, tensor: Tensor) -> bool:
         """A batch of one item has tensors of one value too, but not without an axis."""
@@ -188,7 +190,11 @@ def _code_of(name: str, reduction: str | None) -> int:
 
 
 def _keys(calls: Sequence[Call], with_sites: bool) -> list[tuple[Key, int]]:
-    """Each call's key and place. Repeats count from the end, so that a loop's last sum has one key at any length."""
+    """Each call's key and place. Repeats count from the end, so that a loop's last sum has one key at any length.
+
+    In `for head in heads: if mask[head].any(): loss += f(head)`, ranks skip different turns. So the calls of `f` also
+    go by how many of that `if`'s tests are still to come.
+    """
     tests = (
         Counter(call.site for call in calls if not isinstance(call.result, Tensor)) if with_sites else Counter[Site]()
     )
@@ -198,7 +204,6 @@ def _keys(calls: Sequence[Call], with_sites: bool) -> list[tuple[Key, int]]:
     for call in calls:
         if call.site in looping and not isinstance(call.result, Tensor):
             left[call.site] = left.get(call.site, looping[call.site]) - 1
-        # A loop that skips some turns, as over heads without labels, is followed by the test that it makes in each.
         turns.append(max((n for site, n in left.items() if call.site[: len(site) - 1] == site[:-1]), default=0))
     later: dict[tuple[int, int], int] = {}
     keys = []

@@ -87,6 +87,8 @@ class Tracer(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = f"{getattr(func, '__name__', '')}"  # formatting makes it a constant for `torch.compile`
+        if name == "l1_loss" and not torch.compiler.is_compiling():
+            kwargs = with_l1_weight(kwargs)
         before = None
         if name in IN_PLACE and args and isinstance(args[0], Tensor) and args[0].numel() == 1:
             before = args[0].clone()
@@ -165,6 +167,16 @@ def is_torch_loss(fn: object) -> bool:
     return name in TORCH_LOSSES and getattr(F, name) is fn
 
 
+def with_l1_weight(options: dict[str, Any] | None) -> dict[str, Any] | None:
+    """`F.l1_loss` leaves its `weight` out of what it tells a mode, which would then compute the loss without it."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not F.l1_loss.__code__:
+        frame = frame.f_back
+    if frame is None or not options or options.get("weight") is not None:
+        return options
+    return {**options, "weight": frame.f_locals["weight"]}
+
+
 def tensors_in(values: Sequence[Any]) -> list[Tensor]:
     """The tensors among a call's arguments."""
     found = []
@@ -193,6 +205,8 @@ def _read_torch_loss(name: str, args: Sequence[Any], options: dict[str, Any]) ->
         return "mean", len(output)
     if name == "ctc_loss":
         return "mean", output.shape[1]
+    if name in ("mse_loss", "l1_loss") and options.get("weight") is not None:
+        return "mean", options["weight"].sum()
     if name not in CLASS_LOSSES:
         return "mean", output.numel()
     target = args[1] if args[1:] else options["target"]

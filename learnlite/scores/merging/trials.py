@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ...base.snapshot import Snapshot
 from ...base.world import NeedsOtherRanks, World
 from ...data.batches import count_items, cpu_copy, map_leaves, to_device
 from ...data.rows import Rows, find_rows, join, map_columns
@@ -51,6 +52,11 @@ class Subject:
             return result[0], tuple(result[1:])
         return result, ()
 
+    @property
+    def reads_an_iterator(self) -> bool:
+        """Whether it may take a batch of its own at each call, which a rehearsal would use up."""
+        return Snapshot([self.fn]).has_iterator
+
     def rehearsal(self, world: World) -> Rehearsal:
         return Rehearsal(world, [self.fn, *self.roots])
 
@@ -70,6 +76,8 @@ class NoTrial(Exception):
 
 def own_trials(subject: Subject, world: World, batch: Batch) -> list[Trial]:
     """Trials on this rank's batch, cut in the first way that the loss accepts."""
+    if world.size == 1 and subject.reads_an_iterator:  # one process has too little to gain
+        raise NoTrial("it reads an iterator")
     reason = "it is not clear how to cut its batch into items"
     cutters = [each for cutter in _cutters(batch) for each in _precisions(subject, cutter)]
     cutters += [replace(cutter, sides=True) for cutter in cutters[:1]]

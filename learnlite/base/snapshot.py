@@ -78,17 +78,21 @@ class Snapshot:
                 generator.set_state(state)
 
     def replace_tensors(self, rows: int, index: list[int]) -> None:
-        """Until `restore`, cut each tensor with `rows` rows that is held outside a module's weights down to `index`."""
-
-        def is_per_item(value: object) -> bool:
-            return type(value) is Tensor and value.shape[:1] == (rows,)
-
+        """Until `restore`, cut each tensor with an axis of `rows`, but for weights and buffers, down to `index`."""
         buffers = {id(b) for obj in self.objects if isinstance(obj, nn.Module) for b in obj.buffers(recurse=False)}
+
+        def cut(value: Any) -> Any:
+            if type(value) is tuple and value and all(type(each) is Tensor for each in value):  # as an LSTM's state
+                return tuple(map(cut, value))
+            if type(value) is Tensor and rows in value.shape and id(value) not in buffers:
+                return value.index_select(value.shape.index(rows), torch.tensor(index, device=value.device))
+            return value
+
         for container, content in self._containers:
             if isinstance(container, dict | list):
                 for key, value in content.items() if isinstance(content, dict) else enumerate(content):
-                    if is_per_item(value) and id(value) not in buffers:
-                        container[key] = value[index]
+                    if (part := cut(value)) is not value:
+                        container[key] = part
 
     def _note(self, obj: Any) -> Iterator[object]:
         """Note one object's content, and yield what it holds."""

@@ -25,6 +25,9 @@ BatchNorm = nn.modules.batchnorm._BatchNorm
 RunningNorm = nn.modules.batchnorm._NormBase
 """BatchNorm and InstanceNorm: training updates their statistics, but does not read them."""
 
+never_compiled = torch._disable_dynamo
+"""As `torch.compiler.disable`, which imports the compiler when it decorates; this does so at the first call."""
+
 PRELOADED = "torch._dynamo"
 """What the first optimizer or DDP wrapper imports, which takes as long as torch itself."""
 

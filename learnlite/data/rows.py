@@ -54,6 +54,11 @@ class Rows:
         return all(axis is None or size == self.count for axis, size in zip(self.axes, self.sizes))
 
     @property
+    def is_ambiguous(self) -> bool:
+        """Whether a column has two axes as long as the batch, as sequences may that have their time first."""
+        return any((_shape(each) or ()).count(self.count) > 1 for each in self.columns)
+
+    @property
     def is_plain(self) -> bool:
         """Whether every tensor has rows, so that nothing is left of which it is unclear whom it belongs to."""
         return all(axis is not None or isinstance(each, SCALARS) for each, axis in zip(self.columns, self.axes))
@@ -77,7 +82,7 @@ def find_rows(batch: Any, items: int, axes: list[int | None] | None = None) -> R
     return Rows(skeleton, columns, axes, sizes[0]) if sizes and sizes[0] else None
 
 
-def axes_between(whole: Any, part: Any, items: int) -> list[int | None] | None:
+def axes_between(whole: Any, part: Any, items: int, by_shape_alone: bool = False) -> list[int | None] | None:
     """The axis along which each column of `whole`, a batch of `items`, has its rows, as a `part` of it shows.
 
     Raises ValueError if a column depends on the items but has no rows, or has them along two axes.
@@ -94,7 +99,8 @@ def axes_between(whole: Any, part: Any, items: int) -> list[int | None] | None:
         differing = [axis for axis, (a, b) in enumerate(zip(_shape(own) or (), _shape(other) or ())) if a != b]
         # Padding may be shorter in the part too, so an axis with a row per item comes first.
         likely = [axis for axis in differing if (_shape(own) or ())[axis] == items] or differing[:1]
-        if len(likely) > 1 or (isinstance(own, Tensor) and not differing and not torch.equal(own, other)):
+        reduced = isinstance(own, Tensor) and not (differing or by_shape_alone or torch.equal(own, other))
+        if len(likely) > 1 or reduced:
             raise ValueError("A column has no one axis of rows.")
         axes.append(likely[0] if likely else None)
     return axes

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..base.swapping import swapped
-from ..base.torch_private import BatchNorm
+from ..base.torch_private import BatchNorm, never_compiled
 from ..base.world import World
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class _SyncedForward:
         """A copy of the model that is made in mid-fit is an ordinary model."""
         return partial, (self.plain,)
 
-    @torch.compiler.disable
+    @never_compiled
     def __call__(self, *inputs: Any, **kwargs: Any) -> Any:
         world, forward = self.learn.world, self.plain  # a pass with `local=True` has another world
         with ExitStack() as stack:

@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from types import BuiltinFunctionType
@@ -18,10 +19,12 @@ from ..data.fetch import load_items
 from ..data.rows import axes_between
 from ..data.shard import Shard
 from ..scores.merging.merger import Merger
+from ..scores.merging.rehearsal import Rehearsal
 from ..scores.merging.trace import Trace
 from ..scores.merging.tracer import Tracer, is_torch_loss
 from ..scores.merging.trials import Batch, Subject, first_part
-from .steps import ComputeLoss
+from .carried import reset_carried_state
+from .steps import ComputeLoss, first_loss
 
 if TYPE_CHECKING:
     from .run import Run
@@ -56,6 +59,8 @@ class Losses:
         self.run = run
         self.shard: Shard | None = None  # of the current pass
         self.metric_mergers: dict[int, Merger] = {}
+        self._output_axes: list[list[int | None] | None] = []  # empty until they have been looked for
+        self._given = Batch(None, 0)  # the latest whole batch
         self._needs_gradients = False  # outside training
         self._mergers: dict[_Key, Merger] = {}
         self._surveys: dict[_Key, _Survey] = {}
@@ -69,6 +74,7 @@ class Losses:
             subject = Subject("The loss", fn, _require_one_value, roots=[vars(self.run.learn)])
             if of_batch:
                 subject.invoke, subject.returns_more = self.run.strategy.call, True
+                subject.model = self.run.strategy.current_model()
             merger = self._mergers[key] = Merger(subject, self.run.world)
         merger.subject.fn = fn
         return merger
@@ -79,7 +85,8 @@ class Losses:
         content = run.batch_form((state.last_input, state.last_target)) if run.batch_form else state.last_input
         keys = None if self.shard is None or state.stand_in else self.shard.item_keys()
         collate = partial(self._collate, {})
-        return Batch(content, state.n_items or count_items(content), not state.stand_in, keys, collate)
+        self._given = Batch(content, state.n_items or count_items(content), not state.stand_in, keys, collate)
+        return self._given
 
     def outputs(self) -> Batch:
         """The output and target in the state, for the `loss_func`."""
@@ -100,6 +107,26 @@ class Losses:
             self._surveys[key] = survey
         self._axes = survey.axes
         return self._model_then_loss if survey.needs_model else None
+
+    def output_axes(self) -> list[int | None] | None:
+        """For metrics: the axes of the outputs' rows, as a part of the batch shows, if their shapes leave it open."""
+        run, outputs = self.run, self.outputs()
+        if not self._output_axes and (rows := outputs.rows()) and rows.is_ambiguous:
+            compute_loss = first_loss(run.learn)
+            batch = self._given if compute_loss else self.whole_batch()  # a `compute_loss` has replaced the target
+
+            def of_part() -> tuple[Any, ...]:
+                part = first_part(batch)
+                if compute_loss:
+                    _, output, target = run.strategy.call(compute_loss, part)
+                    return output, *spread(target)
+                return run.learn.model(*spread(part[0])), *spread(part[1])
+
+            self._output_axes = [None]
+            with Rehearsal(run.world, [vars(run.learn), compute_loss]) as rehearsal, suppress(Exception):
+                part = rehearsal.run(of_part, whole=True)
+                self._output_axes = [axes_between(outputs.content, part, outputs.items, by_shape_alone=True)]
+        return self._output_axes[0] if self._output_axes else None
 
     def allowing_gradients(self, forward: Callable[[], T]) -> T:
         """`forward()` in a pass without gradients, but with them for a model or loss that differentiates something."""
@@ -154,6 +181,7 @@ class Losses:
             return _Survey()
 
         def arguments(content: Any) -> tuple[Any, ...]:
+            reset_carried_state(model)
             return model(*spread(content[0])), *spread(content[1])
 
         def loss_of(args: Sequence[Any]) -> Tensor:
@@ -165,13 +193,15 @@ class Losses:
             return torch.tensor([node.value or 0.0 for node in trace.nodes.values()], device="cpu").double()
 
         def whole_run() -> tuple[Sequence[Any], Tensor]:
-            args = arguments(batch.content)
-            return map_leaves(_cut_off, args), loss_of(args)
+            args = arguments(batch.copy())
+            return Batch(args, batch.items).copy(), loss_of(args)
 
         def part_run() -> tuple[Sequence[Any], bool]:
             args = arguments(first_part(batch))
             try:
-                return args, torch.allclose(loss_of(whole), loss, rtol=rehearsal.tolerance, atol=0, equal_nan=True)
+                return args, torch.allclose(
+                    loss_of(Batch(whole, batch.items).copy()), loss, rtol=rehearsal.tolerance, atol=0, equal_nan=True
+                )
             except Exception:
                 return args, False
 
@@ -200,10 +230,6 @@ class Losses:
         for transform in self.run.learn.data.transforms(self.run.state.train):
             batch = transform(batch)
         return batch
-
-
-def _cut_off(leaf: Any) -> Any:
-    return leaf.detach().clone().requires_grad_(leaf.requires_grad).clone() if isinstance(leaf, Tensor) else leaf
 
 
 def _require_one_value(value: Any) -> None:

@@ -134,7 +134,10 @@ class Run:
     def validate(self, shard: Shard) -> list[float]:
         """The loss and the metrics over all ranks."""
         require_same_metrics(self.learn.metrics, self.world)
-        state, scorer = self.state, Scorer(self.learn.metrics, self.world, self.losses.metric_mergers)
+        state, scorer = (
+            self.state,
+            Scorer(self.learn.metrics, self.world, self.losses.metric_mergers, self.losses.output_axes),
+        )
 
         def merged_loss() -> tuple[Mean | Sum, Evaluation]:
             merger, evaluation = self.forward()

@@ -3,7 +3,7 @@
 import copy
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -109,8 +109,14 @@ def try_metrics(metrics: Sequence[Any], output: Any, target: Any, loss: Evaluati
 class Scorer:
     """The loss and the metrics of one validation pass. `mergers` outlast it, with what they have found out."""
 
-    def __init__(self, metrics: Sequence[Any], world: World, mergers: dict[int, Merger]) -> None:
-        self.world, self.mergers = world, mergers
+    def __init__(
+        self,
+        metrics: Sequence[Any],
+        world: World,
+        mergers: dict[int, Merger],
+        find_axes: Callable[[], list[int | None] | None],
+    ) -> None:
+        self.world, self.mergers, self.find_axes = world, mergers, find_axes
         self.metrics = [self._private(metric) if _is_torchmetric(metric) else metric for metric in metrics]
         self.loss, self.averages = _Average(), [_Average() for _ in metrics]
         self.predictions = Predictions() if any(isinstance(each, WholeSet) for each in metrics) else None
@@ -142,7 +148,9 @@ class Scorer:
             subject = Subject(f"The metric {metric_name(metric)}", fn, partial(_require_one_number, metric))
             self.mergers[id(metric)] = Merger(subject, self.world)
         merger = self.mergers[id(metric)]
-        return merger.merged(merger.call(Batch(arguments, count_items(arguments[:2], items), counts=items > 0)))
+        return merger.merged(
+            merger.call(Batch(arguments, count_items(arguments[:2], items), items > 0, axes=self.find_axes()))
+        )
 
     def merge(self) -> list[Score]:
         """The scores over all ranks, the loss first."""

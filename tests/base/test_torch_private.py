@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from learnlite import launch
 from learnlite.base import torch_private as private
-from tests.support import close, items, net, weights
+from tests.support import close, items, net, run, weights
 
 
 def test_the_reducer_exchanges_only_while_armed_and_attached():
@@ -74,6 +74,11 @@ def test_compiling_is_undone():
         assert private.is_compiled(model)
         model(items(2).tensors[0])
     assert len(graphs) == 1 and not private.is_compiled(model)
+
+
+def test_importing_the_learner_leaves_the_compiler_alone():
+    program = f"import sys, learnlite.learner; print({private.PRELOADED!r} in sys.modules)"
+    assert run(sys.executable, "-c", program).split() == ["False"]
 
 
 def test_the_preloaded_module_is_all_that_an_optimizer_imports():

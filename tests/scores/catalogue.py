@@ -62,6 +62,19 @@ def loop_over_items(output, target):
     return sum(row[: label + 1].square().mean() for row, label in zip(output, target.tolist())) / len(target)
 
 
+def loop_over_some_items(output, target):
+    losses = [row.square().mean() for row, label in zip(output, target) if label > 0]
+    return sum(losses) / len(losses) if losses else output.sum() * 0
+
+
+def loop_that_adds_some_items(output, target):
+    loss = output.sum() * 0
+    for row, label in zip(output, target):
+        if label > 0:
+            loss = loss + row.square().mean()
+    return loss
+
+
 def loop_with_its_first_turn_apart(output, target):
     loss = output[0].square().mean()
     for row in output[1:]:
@@ -117,6 +130,8 @@ MERGING = {
     "a loop over heads": one_head_per_class,
     "a loop over items": loop_over_items,
     "a loop with its first turn apart": loop_with_its_first_turn_apart,
+    "a loop over some items": loop_over_some_items,
+    "a loop that adds some items": loop_that_adds_some_items,
     "root of a mean": lambda o, t: F.mse_loss(o[:, 0], t.double()).sqrt(),
     "norm": lambda o, t: torch.linalg.vector_norm(o - t[:, None]),
     "dice": dice,
@@ -140,11 +155,13 @@ COMPARING = {
 """These compare the items of a batch."""
 
 
-def fit_with(spread, loss, form, n=35, bs=4, accumulate=1, **options):
+def fit_with(spread, loss, form, n=35, bs=4, accumulate=1, valid=19, **options):
     """Weights, losses and validation losses, or the error. `form` "large" is a `loss_func` too large to gather."""
     if form == "compute_loss":
         options["compute_loss"] = lambda model, batch: loss(model(batch[0]), batch[1])
-    learn = learner(n, 19, bs, loss_func=loss, opt_func=torch.optim.SGD, callbacks=[Accumulate(accumulate)], **options)
+    learn = learner(
+        n, valid, bs, loss_func=loss, opt_func=torch.optim.SGD, callbacks=[Accumulate(accumulate)], **options
+    )
     with pytest.MonkeyPatch.context() as patch:
         if form == "large":
             patch.setattr(merger, "GATHERED_BYTES", 1)

@@ -551,6 +551,91 @@ def test_one_process_takes_nothing_more_from_an_iterator_in_its_loss():
     assert next(extra) == 6
 
 
+@pytest.mark.parametrize("form", ["loss_func", "large", "compute_loss"])
+def test_a_loss_that_changes_its_arguments_in_place(form):
+    def loss(output, target):
+        output /= 2
+        output[:, 0] -= 1
+        return ce(output, target) + output.mean()
+
+    require_one_process(launch(lambda: fit_with(distributed, loss, form, 19), 2)[0], loss, 19)
+
+
+def test_a_compute_loss_that_takes_its_labels_out_of_the_batch():
+    def compute_loss(model, batch):
+        labels = batch.pop("y")
+        return MERGING["a term only if there are positives"](model(**batch), labels)
+
+    rows = [{"input": x, "y": y} for x, y in items(23)]
+    train_both_ways(lambda bs: learner(DataLoader(rows, bs), None, compute_loss=compute_loss))
+
+
+class Centring:
+    """It keeps a running mean of the outputs."""
+
+    centre = 0.0
+
+    def __call__(self, output, target):
+        loss = ce(output - self.centre, target)
+        self.centre = 0.9 * self.centre + 0.1 * output.detach().mean(0)
+        return loss
+
+
+def test_a_loss_that_remembers_earlier_batches_is_gathered_or_refused():
+    def job():
+        return [fit_with(distributed, Centring(), form, 19, valid=None) for form in ("large", "compute_loss")]
+
+    gathered, refused = launch(job, 2)[0]
+    close(gathered[0], plain_loop(DataLoader(items(19), 8), None, 2, 0.02, torch.optim.SGD, Centring())[0])
+    assert is_refusal(refused)
+
+
+def test_a_comparison_that_is_switched_on_later_is_refused_at_once():
+    def compute_loss(model, batch):
+        losses = each(model(batch[0]), batch[1])
+        return (losses.topk(len(losses) // 2).values if learn.state.iteration > 4 else losses).mean()
+
+    learn = learner(160, None, 8, compute_loss=compute_loss)
+    with pytest.raises(ValueError, match=r"the `mean` at test_losses.py:\d+ .*gather_batch"):
+        learn.to_distributed(nprocs=2).fit(1)
+    assert len(learn.recorder.losses) == 5
+
+
+def test_time_first_sequences_as_long_as_the_batch():
+    x, y = items(72).tensors
+    data = TensorDataset(x.view(18, 4, 4), y.view(18, 4))
+    time_first = lambda rows: [part.transpose(0, 1).contiguous() for part in default_collate(rows)]
+    last_step = lambda o, t: (o[-1].argmax(-1) == t[-1]).double().mean()
+    loss = lambda o, t: each(o.flatten(0, 1), t.flatten()).view(t.shape).sum(0).mean()
+
+    def scores(spread, bs):
+        loader = DataLoader(data, bs, collate_fn=time_first)
+        learn = spread(learner(loader, loader, loss_func=loss, metrics=[last_step]))
+        learn.fit(1, 0.1)
+        return [*learn.recorder.losses, *learn.recorder.val_losses, *learn.recorder.metrics[0]]
+
+    close(launch(lambda: scores(distributed, 4), 2)[0], scores(lambda learn: learn, 8))
+
+
+def test_a_model_that_carries_its_hidden_state():
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.rnn, self.hidden = nn.GRU(4, 3).double(), None
+
+        def forward(self, x):
+            output, hidden = self.rnn(x[None], self.hidden)
+            self.hidden = hidden.detach()
+            return output[0]
+
+        def reset(self):
+            self.hidden = None
+
+    compute_loss = lambda m, b: MERGING["masked mean"](m(b[0]), b[1])
+    train_both_ways(lambda bs: learner(24, None, bs, Recurrent(), compute_loss=compute_loss), 4)
+
+
 def test_accumulation_in_one_process_is_never_refused():
     loss = COMPARING["in-batch negatives"]
     learn = learner(8, None, compute_loss=lambda m, b: loss(m(b[0]), b[1]), callbacks=[Accumulate(2)])

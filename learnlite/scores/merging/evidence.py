@@ -71,10 +71,12 @@ class Trial:
             if other is not None and node.value is not None and not self._close(other.value, node.value, node):
                 self.noisy.add(key)
 
-    def in_uneven_loop(self, node: Node) -> bool:
-        """Whether the code that made `node` ran more often on the whole batch than on a part."""
-        counts = [trace.repeats[node.place] for trace in (self.whole, *self.parts)]
-        return counts[0] > max(counts[1:]) or (counts[0] > 1 and len(set(counts)) > 1)
+    def in_item_loop(self, node: Node) -> bool:
+        """Whether `node` was made in a loop that is longer for the whole batch than for a part."""
+        whole, *parts = (trace.places.get(node.place.code, []) for trace in (self.whole, *self.parts))
+        if length := max(place.loop_length for place in whole):
+            return not any(length in part.loop_lengths for part in self.parts)
+        return len(whole) > max(map(len, parts)) or (len(whole) > 1 and any(len(each) != len(whole) for each in parts))
 
     def _close(self, found: float, expected: float, node: Node) -> bool:
         if math.isnan(found) or math.isnan(expected):
@@ -84,32 +86,39 @@ class Trial:
         return math.isclose(found, expected, rel_tol=tolerance, abs_tol=tolerance * node.scale)
 
 
-def derive(trial: Trial, others: Sequence[Trial]) -> tuple[Formula, set[Key]]:
-    """The formula of `trial.whole`, with rules that `others` bear out too, and the nodes that merge only as a whole."""
+def derive(trial: Trial, others: Sequence[Trial], cuts: set[Key]) -> Formula:
+    """The formula of `trial.whole`, with rules that `others` bear out too.
+
+    `cuts` are nodes that merge only as a whole, whatever they were computed from. Any new ones are added.
+    """
     template = trial.whole
     rules: dict[Key, Rule] = {}
     failed: dict[Key, Node] = {}  # by each node that does not merge, the leaf that is to blame
-    cuts: set[Key] = set()
-    for node in in_order([template.root, *template.guards]):
-        blamed = [failed[each.key] for each in node.operands if each.key in failed]
-        below = [rules.get(each.key) for each in node.operands]
-        if node.operands and not blamed:
+    for node in in_order([template.root, *template.guards], cuts):
+        operands = [] if node.key in cuts else node.operands
+        blamed = [failed[each.key] for each in operands if each.key in failed]
+        below = [rules.get(each.key) for each in operands]
+        if operands and not blamed:
             # A long sum of constants, such as a penalty on every layer's weights, need not be replayed.
             constant = all(rule == Constant() for rule in below) and node.requires_grad and node.value is not None
             if constant and all(each.agrees(node.key, Constant()) for each in (trial, *others)):
                 rules[node.key] = Constant()
             continue
-        # What a loop over the items or Python's arithmetic made may merge once it has been put together.
-        curable = [leaf for leaf in blamed if leaf.dtype is None or trial.in_uneven_loop(leaf)]
-        rule = _first_that_holds(node, trial, others) if curable or not blamed else None
+        # What a loop over the items made may merge once it has been put together.
+        curable = [leaf for leaf in blamed if trial.in_item_loop(leaf)]
+        # The parts' first items are not the whole batch's first, whatever their numbers say.
+        is_leaf = node.key in cuts or not (operands or trial.in_item_loop(node))
+        may_merge = is_leaf or (curable and node.place.is_last)
+        rule = _first_that_holds(node, trial, others) if may_merge else None
         if rule is None:
             failed[node.key] = [*curable, *blamed, node][0]
         else:
             rules[node.key] = rule
-            cuts |= {node.key} if blamed else set()
+            if blamed:
+                cuts.add(node.key)
     if template.root.key in failed:
-        raise Unmergeable(f"{_describe(failed[template.root.key])} is no sum or mean over the items of a batch")
-    guards = [guard for guard in template.guards if guard.key not in failed and not trial.in_uneven_loop(guard)]
+        raise Unmergeable(f"{_describe(failed[template.root.key])} does not follow from the parts of a batch")
+    guards = [guard for guard in template.guards if guard.key not in failed and not trial.in_item_loop(guard)]
     guards = [guard for guard in guards if any(_varies(rules.get(each.key)) for each in in_order([guard], rules))]
     used = [node for node in in_order([template.root], rules) if node.key in rules]
     seen = sum(each.items for each in others if template.root.key in each.whole.nodes)
@@ -118,7 +127,7 @@ def derive(trial: Trial, others: Sequence[Trial]) -> tuple[Formula, set[Key]]:
     trial.require_result(formula)
     if trial.ranks_summed > 1 and formula.summed:
         _refuse_hidden_world_size(formula, trial.ranks_summed)
-    return formula, cuts
+    return formula
 
 
 def assume(trace: Trace, trials: Sequence[Trial]) -> Formula:
@@ -199,6 +208,7 @@ def _is_telling(node: Node, rule: Rule) -> bool:
 
 
 def _describe(node: Node) -> str:
-    if node.dtype is None and node.name != "result":
-        return f"the Python number {node.value:g} in it"
-    return "its result" if node.name == "result" else f"a `{node.name}` in it"
+    if node.name == "result":
+        return "its result"
+    what = f"the number {node.value:g}" if node.dtype is None else f"the `{node.name}`"
+    return f"{what} at {node.line}" if node.line else f"{what} in it"

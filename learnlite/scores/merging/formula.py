@@ -45,7 +45,9 @@ class Formula:
     def is_one_reduction(self) -> bool:
         """Whether each rank's own result, weighted, is all that is needed."""
         node, rule = self.leaves[0]
-        return len(self.nodes) == 1 and (isinstance(rule, Average) or rule == Total())
+        return all(each is node or each is self.template.root for each in self.nodes) and (
+            isinstance(rule, Average) or rule == Total()
+        )
 
     def expects(self, part: Trace) -> bool:
         """Whether the Python numbers in a part behave as they did when the rules were found."""
@@ -141,6 +143,7 @@ class Formula:
         """
         counts, means = random.Random(proportions), random.Random(size)
         part = Trace([], 0.0, counts.randint(100, 300) * size)
+        part.nodes.clear()
         for node, rule in self.leaves:
             for key in node.key, _weight_in(node, rule).key:
                 if key is not None and key not in part.nodes:
@@ -204,7 +207,8 @@ def _replay(node: Node, values: dict[Key, Any], device: torch.device) -> Tensor:
     if node.name in ("to", "cuda", "cpu"):  # the template may name another rank's device
         result = args[0].to(node.dtype)
     else:
-        if node.func.__name__ in IN_PLACE:
+        name = getattr(node.func, "__name__", None)
+        if (name is None or name in IN_PLACE) and isinstance(args[0], Tensor):
             args[0] = args[0].clone()
         result = node.func(*args, **kwargs)
     cut_off = not node.requires_grad and any(operand.requires_grad for operand in node.operands)

@@ -47,11 +47,9 @@ class Knowledge:
         recheck = self.world.any(recheck or surprised)
         if situation in self.known and not recheck:
             return situation, known
-        self.obstacle = ""
-        if len(situation) == 1 or recheck:
+        if recheck or (len(situation) == 1 and not self._showing(situation)):
             place = sum(map(bool, ranks[: self.world.rank]))
-            trying = parts and (place < MAX_RANKS or surprised)
-            self._add(lambda: own_trials(self.subject, self.world, parts[0].batch), bool(trying))
+            self.try_alone([part.batch for part in parts], place < MAX_RANKS or surprised)
         # A rank with a few items may not see whether the loss compares items, nor one with one form how forms combine.
         few_items = not self.world.any(any(part.batch.items > 3 for part in parts))
         unseen_mix = len(situation) > 1 and not self._showing(situation)
@@ -61,12 +59,16 @@ class Knowledge:
         self.known[situation] = self._derive(situation) or self._assume(parts)
         return situation, self.known[situation]
 
+    def try_alone(self, batches: Sequence[Batch], trying: bool) -> None:
+        """Trials on the first of the own `batches` of each rank that is `trying`."""
+        self._add(lambda: own_trials(self.subject, self.world, batches[0]), trying and bool(batches))
+
     def other_branch(self, situation: Situation, parts: Sequence[Part]) -> list[Formula]:
         """More formulas, after the merged numbers took a branch that none of the known ones has."""
         trial = self._try_together(parts, self._forms(parts), MAX_RANKS)
         if trial is None:
             raise Unmergeable(f"it branches on a number of the whole batch, and {self.obstacle}")
-        self.known[situation].append(derive(trial, self.trials)[0])
+        self.known[situation].append(derive(trial, self.trials, self.cuts))
         return self.known[situation][-1:]
 
     def _forms(self, parts: Sequence[Part]) -> list[list[Form]]:
@@ -82,11 +84,10 @@ class Knowledge:
                 outcome = str(error)
         outcomes = self.world.gather(outcome, "the check of the loss")
         new = [trial for each in outcomes if isinstance(each, list) for trial in each]
-        if not new:
-            self.obstacle = next((each for each in outcomes if isinstance(each, str)), "")
+        self.obstacle = "" if new else next((each for each in outcomes if isinstance(each, str)), "")
         self.trials = (new + self.trials)[:MAX_TRIALS]
         for trial in new:
-            self.cuts |= derive(trial, self.trials)[1]
+            derive(trial, self.trials, self.cuts)
         return new
 
     def _try_together(self, parts: Sequence[Part], ranks: list[list[Form]], most: int) -> Trial | None:
@@ -112,7 +113,7 @@ class Knowledge:
         """One formula for each side that the whole batches took at their branches; a settled one if there is one."""
         by_branch: dict[object, Formula] = {}
         for trial in self._showing(situation):
-            formula = derive(trial, self.trials)[0]
+            formula = derive(trial, self.trials, self.cuts)
             branch = tuple((guard.key, guard.value) for guard in formula.guards)
             if branch not in by_branch or (formula.settled and not by_branch[branch].settled):
                 by_branch[branch] = formula
@@ -124,7 +125,7 @@ class Knowledge:
         traces = {
             form: trace for rank in self.world.gather(own, "the form of the loss") for form, trace in rank.items()
         }
-        lone_losses = all(trace.root.reduction for trace in traces.values())
+        lone_losses = all(trace.root.operands and trace.root.operands[0].reduction for trace in traces.values())
         if self.obstacle and not (lone_losses and len(traces) == 1):
             raise Unmergeable(f"it could not be checked, as {self.obstacle}")
         formulas = [assume(trace, self.trials) for trace in traces.values()]

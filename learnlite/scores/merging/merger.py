@@ -8,6 +8,7 @@ its parts (`knowledge.py`, `trials.py`, `rehearsal.py`, `evidence.py`).
 
 import math
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -15,19 +16,22 @@ import torch
 
 from ...base.swapping import swapped
 from ...base.world import World
-from ...data.batches import count_items
+from ...data.batches import count_items, map_leaves
 from ..losses import EMPTY_WEIGHT, Mean, Sum
 from .evaluation import Evaluation, share_of
 from .evidence import Unmergeable
 from .gathering import gather_whole
-from .knowledge import Part
+from .knowledge import MAX_RANKS, Part
 from .settlement import Settlement
+from .survey import survey
 from .trace import Form
 from .tracer import Tracer, is_torch_loss
-from .trials import Batch, Subject, survey
+from .trials import Batch, Subject
 
 GATHERED_BYTES = 2**18
 """Outputs and targets up to this size, over all ranks, are gathered whether or not the loss needs it."""
+MAX_CHECKS_ALONE = 16
+"""In one process, further branches of a loss count by their items, so that they cost no more time."""
 REMEDY = (
     "To compute it on the whole batch, pass what it needs through gather_batch(x). "
     "To accept an average of the ranks' own results, return Mean(value)."
@@ -43,9 +47,11 @@ class Merger:
         self.is_torchs = is_torch_loss(subject.fn)  # then every guess is right
         self.surveyed = self.is_torchs or world.size == 1
         self.collective: str | None = None  # of torch's, if the loss is written for DDP and calls one itself
+        self.remembers = False  # its result depends on the items of earlier calls
         self.declares = False  # such a loss returned a `Mean` or `Sum` at its latest call
         self.max_gathered: float = 0  # bytes
         self.autocast: torch.dtype | None = None  # of the latest call
+        self.checks_left = MAX_CHECKS_ALONE
         self.by_items: set[Form] = set()  # in one process, the forms that have no formula
 
     @cached_property
@@ -70,13 +76,21 @@ class Merger:
         self.settlement.calls += 1
         kind = self.world.device.type
         self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        if not self.surveyed:
-            self._survey(batch)
+        needs_check = False if self.surveyed else self._survey(batch)
         if self.collective:
             return self._call_written_for_ddp(batch)
         if self.max_gathered and (gathered := self._call_on_whole(batch, batch.counts)):
             return gathered
-        return self._call_traced(batch)
+        if needs_check:  # before the call, which may change the batch or the loss's own state
+            try:
+                self._check_first(batch)
+            except Unmergeable as error:
+                return self._gather_or_refuse(batch, batch.counts, str(error))
+        # The call may take entries out of a dict, which a later check would miss.
+        intact = replace(batch, content=map_leaves(lambda leaf: leaf, batch.content))
+        evaluation = self._call_traced(batch)
+        evaluation.batch = intact
+        return evaluation
 
     def guess(self, evaluation: Evaluation, counts: bool) -> Mean | Sum | None:
         """This rank's part, without a word to the others. It is right if no rank gets None."""
@@ -101,11 +115,7 @@ class Merger:
                     return self.settlement.settle(evaluation, counts)
                 except Unmergeable as error:
                     reason = str(error)
-                if not (self.subject.returns_more or self.settlement.uses_world):
-                    self.max_gathered = math.inf
-            if self.max_gathered and (gathered := self._call_on_whole(evaluation.batch, counts)):
-                return gathered.by_items()
-        raise ValueError(f"{self.subject.name} would give another result than in one process: {reason}. {REMEDY}")
+            return self._gather_or_refuse(evaluation.batch, counts, reason, evaluation.whole is None).by_items()
 
     def merged(self, evaluation: Evaluation) -> Mean | Sum:
         """`guess`, or else `settle`, where no other exchange is due that could tell whether all ranks had a guess."""
@@ -122,7 +132,9 @@ class Merger:
         trace, knowledge = self.settlement.trace(evaluation), self.settlement.knowledge
         form = knowledge.form(trace)
         formulas = knowledge.known.get(frozenset([form]))
-        if form not in self.by_items and not (formulas and formulas[0].expects(trace)):
+        is_new = form not in self.by_items and not (formulas and formulas[0].expects(trace))
+        if is_new and self.checks_left:
+            self.checks_left -= 1
             try:
                 with self._as_when_called():
                     _, formulas = knowledge.formulas([Part(evaluation.batch, trace)], recheck=False)
@@ -135,11 +147,27 @@ class Merger:
     def _as_when_called(self) -> AbstractContextManager[object]:
         return torch.autocast(self.world.device.type, self.autocast) if self.autocast else nullcontext()
 
-    def _survey(self, batch: Batch) -> None:
+    def _survey(self, batch: Batch) -> bool:
+        """Choose the way to call the loss, and say whether a trace of it would need a check."""
         ranks = self.world.gather(survey(self.subject, self.world, batch), "the check of the loss")
-        self.collective = next((name for name, _ in ranks if name), None)
-        self.max_gathered = GATHERED_BYTES if all(may_gather for _, may_gather in ranks) else 0
+        self.collective = next((rank.collective for rank in ranks if rank.collective), None)
+        self.max_gathered = GATHERED_BYTES if all(rank.may_gather for rank in ranks) else 0
+        self.remembers = any(rank.remembers for rank in ranks)
         self.surveyed = True
+        return all(rank.needs_check for rank in ranks)
+
+    def _check_first(self, batch: Batch) -> None:
+        if self.remembers:
+            raise Unmergeable("it keeps something of earlier batches, of which each rank would have its own")
+        self.settlement.knowledge.try_alone([batch] if batch.counts else [], self.world.rank < MAX_RANKS)
+
+    def _gather_or_refuse(self, batch: Batch, counts: bool, reason: str, from_now_on: bool = True) -> Evaluation:
+        """For a loss that cannot be merged from its numbers."""
+        if from_now_on and not (self.subject.returns_more or self.settlement.uses_world):
+            self.max_gathered = math.inf
+        if self.max_gathered and (gathered := self._call_on_whole(batch, counts)):
+            return gathered
+        raise ValueError(f"{self.subject.name} would give another result than in one process: {reason}. {REMEDY}")
 
     def _call_traced(self, batch: Batch) -> Evaluation:
         subject = self.subject

@@ -171,7 +171,8 @@ class _Kernels(private.DispatchMode):
 
     def _draw(self, func: Callable[..., Any], name: str, options: dict[str, Any]) -> Any:
         """Noise that is the same for every item, and for a part as for the whole batch."""
-        options.pop("generator", None)
+        if "generator" in options:  # the user's own must not move on
+            options["generator"] = None
         rates = [option for option in ("dropout_p", "dropout", "p") if option in options]
         if "dropout" in name or "attention" in name or "rnn" in name:
             options.update(dict.fromkeys(rates, 0.0))

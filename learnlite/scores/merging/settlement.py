@@ -27,6 +27,7 @@ class Settlement:
         self.situation: Situation = frozenset()
         self.formula: Formula | None = None
         self.calls = 0
+        self.functions: set[str] | None = None  # that the loss has called on this rank
         self.uses_world = False  # then some of its numbers are the whole batch's, and batches count by their items
 
     @property
@@ -44,7 +45,7 @@ class Settlement:
 
     def as_before(self, evaluation: Evaluation) -> Mean | Sum | None:
         """This rank's own result, weighted, if that sufficed at the latest step and nothing has changed here."""
-        if self.formula is None or self.needs_exchange:
+        if self.formula is None or self.needs_exchange or self._new_functions(evaluation):
             return None
         trace = self.trace(evaluation)
         return self.formula.weighted(evaluation.value, trace) if self._formula_serves([trace]) else None
@@ -54,11 +55,13 @@ class Settlement:
         calls = evaluation.chunks or [evaluation]
         own = [Part(call.batch, self.trace(call)) for call in calls if call.declared is None]
         parts = own if counts else []
+        is_new = any(map(self._new_functions, calls))
+        self.functions = set().union(self.functions or (), *(call.tracer.functions for call in calls if call.tracer))
         if self.formula and self.needs_exchange:
-            doubt = len(own) < len(calls) or not self._formula_serves([part.trace for part in parts])
+            doubt = is_new or len(own) < len(calls) or not self._formula_serves([part.trace for part in parts])
             if result := self._evaluate(self.formula, evaluation, parts, doubt):
                 return result
-        recheck, self.formula = self._is_recheck_due(), None
+        recheck, self.formula = is_new or self._is_recheck_due(), None
         anyone_counts, anyone_declared = self.world.any_of([counts, evaluation.declared is not None], "the loss")
         if anyone_declared:
             return self._as_others_declared(evaluation)
@@ -95,6 +98,11 @@ class Settlement:
                 return result
         self.formula = None
         return None
+
+    def _new_functions(self, evaluation: Evaluation) -> bool:
+        """A function that the loss has not called before, such as `topk`, may compare items within the same form."""
+        tracer = evaluation.tracer
+        return self.functions is not None and tracer is not None and not tracer.functions <= self.functions
 
     def _formula_serves(self, traces: Sequence[Trace]) -> bool:
         if self.formula is None or self._is_recheck_due() or len(self.situation) > 1:

@@ -1,12 +1,13 @@
 """The numbers behind one result of a loss, as a graph whose nodes have the same keys on every rank."""
 
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
-from typing import Any
+from functools import cache, cached_property, partial
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,17 @@ RESULT: Key = 0
 COMPARISONS = ("gt", "ge", "lt", "le", "eq", "ne")
 
 
+class Place(NamedTuple):
+    """Where in the user's code a number was made."""
+
+    code: int = 0  # the same for every turn of a loop
+    loop_length: int = 0  # of a loop that makes a test at each turn
+    is_last: bool = True  # this code made no number after it
+
+
+NOWHERE = Place()
+
+
 @dataclass(eq=False, slots=True)
 class Node:
     """One number: `func(*args, **kwargs)` of other nodes, or a leaf that comes from a reduction or from outside."""
@@ -30,7 +42,8 @@ class Node:
     key: Key
     value: Any
     name: str = ""  # of the call that made it, or that takes it as an operand
-    place: int = 0  # the same for every turn of a loop
+    place: Place = NOWHERE
+    line: str = ""
     reduction: str | None = None
     count: Number = 1.0
     scale: float = 0.0
@@ -51,13 +64,18 @@ class Trace:
         self.nodes: dict[Key, Node] = {}  # operands first, so that a long chain is pickled without recursion
         self.guards: list[Node] = []
         self.escapes: list[Node] = []
+        self.loop_lengths: set[int] = set()
         self._made: dict[int, Node] = {}  # by the id of the value; the calls keep the values alive
-        for call, (key, place) in zip(calls, _keys(calls, with_sites)):
+        for call, (key, place) in zip(calls, _locate(calls, with_sites)):
+            self.loop_lengths.add(place.loop_length)
             if isinstance(call.result, Tensor):
                 self._add_tensor(call, key, place)
             elif with_sites:  # a compiled graph does not report these
                 self._add_escape(call, key, place)
-        self.root = self._made.get(id(result)) or self._add(RESULT, result, "result")
+        # The root has one key whatever made it, so that a result can merge as a whole.
+        self.root = self._add(RESULT, result, "result")
+        if last := self._made.get(id(result)):
+            self.root.func, self.root.args, self.root.operands = _same, [last], [last]
         for node in self.nodes.values():
             if node.operands and getattr(node.value, "requires_grad", False) and not node.requires_grad:
                 # It was computed inside an autograd function, whose own backward must not be lost.
@@ -65,9 +83,12 @@ class Trace:
         self._made = {}
 
     @cached_property
-    def repeats(self) -> Counter[int]:
-        """How many nodes each place has made."""
-        return Counter(node.place for node in self.nodes.values())
+    def places(self) -> dict[int, list[Place]]:
+        """The places of the nodes that each piece of code has made."""
+        places = defaultdict(list)
+        for node in self.nodes.values():
+            places[node.place.code].append(node.place)
+        return places
 
     def form(self, cuts: Collection[Key]) -> Form:
         """What lies below `cuts` makes no difference to it."""
@@ -76,9 +97,11 @@ class Trace:
     def on_host(self) -> "Trace":
         """A copy of plain floats, which can go to other ranks. This reads the device."""
         copy = Trace([], 0.0, self.items)
-        copy.nodes = {}
+        copy.nodes, copy.loop_lengths = {}, self.loop_lengths
         for key, node in self.nodes.items():
             own = replace(node, value=_plain(node.value), count=_plain(node.count) or 0.0)
+            if hasattr(node.func, "overloadpacket"):  # TorchScript calls kernels, which cannot be pickled
+                own.func = partial(_call_kernel, str(node.func))
             own.args = map_nodes(lambda operand: copy.nodes[operand.key], node.args)
             own.kwargs = map_nodes(lambda operand: copy.nodes[operand.key], node.kwargs)
             own.operands = [copy.nodes[operand.key] for operand in node.operands]
@@ -88,7 +111,7 @@ class Trace:
         copy.escapes = [copy.nodes[node.key] for node in self.escapes]
         return copy
 
-    def _add(self, key: Key, value: Any, name: str, place: int = 0) -> Node:
+    def _add(self, key: Key, value: Any, name: str, place: Place = NOWHERE) -> Node:
         return self._keep(Node(key, value, name, place))
 
     def _keep(self, node: Node) -> Node:
@@ -97,7 +120,7 @@ class Trace:
             node.dtype, node.shape, node.requires_grad = value.dtype, tuple(value.shape), value.requires_grad
         return node
 
-    def _add_tensor(self, call: Call, key: Key, place: int) -> None:
+    def _add_tensor(self, call: Call, key: Key, place: Place) -> None:
         result, name = call.result, plain_name(call.name)
         tensors = tensors_in([*call.args, *call.kwargs.values()] if call.kwargs else call.args)
         if tensors and all(map(self._is_number, tensors)):
@@ -111,7 +134,7 @@ class Trace:
         else:
             self._made.pop(id(result), None)
             return
-        node.requires_grad = call.tracked
+        node.requires_grad, node.line = call.tracked, call.line
         self._made[id(result)] = node
 
     def _with_nodes(self, argument: Any, user: Node, call: Call) -> Any:
@@ -124,8 +147,9 @@ class Trace:
         if node is None:  # it comes from Python or from outside, and is named after its use
             is_tensor = isinstance(argument, Tensor)
             index = sum((each.dtype is not None) == is_tensor for each in user.operands)
-            key, place = hash((user.key, is_tensor, index)), hash((user.place, is_tensor, index))
-            node = self._add(key, argument, user.name, place)
+            place = Place(hash((user.place.code, is_tensor, index)), *user.place[1:])
+            node = self._add(hash((user.key, is_tensor, index)), argument, user.name, place)
+            node.line = call.line
         if call.before is not None and argument is call.result:
             node.value = call.before
         user.operands.append(node)
@@ -137,7 +161,7 @@ class Trace:
             tensor.ndim == 0 or id(tensor) in self._made or (isinstance(tensor, nn.Parameter) and tensor.numel() == 1)
         )
 
-    def _add_escape(self, call: Call, key: Key, place: int) -> None:
+    def _add_escape(self, call: Call, key: Key, place: Place) -> None:
         source = self._made.get(id(call.args[0])) if call.args else None
         if isinstance(call.result, bool):
             if source is not None and source.operands and source.name in COMPARISONS:
@@ -180,7 +204,7 @@ def plain_name(name: str) -> str:
     """One name for `a / b`, `a /= b`, `torch.div(a, b)` and the like, which `torch.compile` turns into each other."""
     if name in ("__radd__", "__rsub__", "__rmul__", "__rdiv__", "__rtruediv__", "__rpow__") or name.startswith("__i"):
         name = name[3:]
-    return name.strip("_").replace("true", "").replace("_divide", "div")
+    return name.partition(".")[0].strip("_").replace("true", "").replace("_divide", "div")
 
 
 @cache
@@ -189,34 +213,40 @@ def _code_of(name: str, reduction: str | None) -> int:
     return zlib.crc32(f"{plain_name(name)} {reduction}".encode())
 
 
-def _keys(calls: Sequence[Call], with_sites: bool) -> list[tuple[Key, int]]:
+def _locate(calls: Sequence[Call], with_sites: bool) -> list[tuple[Key, Place]]:
     """Each call's key and place. Repeats count from the end, so that a loop's last sum has one key at any length.
 
     In `for head in heads: if mask[head].any(): loss += f(head)`, ranks skip different turns. So the calls of `f` also
     go by how many of that `if`'s tests are still to come.
     """
-    tests = (
-        Counter(call.site for call in calls if not isinstance(call.result, Tensor)) if with_sites else Counter[Site]()
-    )
-    looping = {site: total for site, total in tests.items() if total > 1}
+    tests = Counter(call.site for call in calls if with_sites and not isinstance(call.result, Tensor))
     left: dict[Site, int] = {}
     turns = []
     for call in calls:
-        if call.site in looping and not isinstance(call.result, Tensor):
-            left[call.site] = left.get(call.site, looping[call.site]) - 1
-        turns.append(max((n for site, n in left.items() if call.site[: len(site) - 1] == site[:-1]), default=0))
+        if tests[call.site] > 1 and not isinstance(call.result, Tensor):
+            left[call.site] = left.get(call.site, tests[call.site]) - 1
+        around = [(n, tests[site]) for site, n in left.items() if call.site[: len(site) - 1] == site[:-1]]
+        turns.append(max(around, default=(0, 0)))
     later: dict[tuple[int, int], int] = {}
-    keys = []
-    for call, turn in zip(reversed(calls), reversed(turns)):
-        place = hash((call.site if with_sites else (), _code_of(call.name, call.reduction)))
-        repeat = later[place, turn] = later.get((place, turn), -1) + 1
-        keys.append((hash((place, turn, repeat)), place))
-    return keys[::-1]
+    located = []
+    for call, (turn, length) in zip(reversed(calls), reversed(turns)):
+        code = hash((call.site if with_sites else (), _code_of(call.name, call.reduction)))
+        repeat = later[code, turn] = later.get((code, turn), -1) + 1
+        located.append((hash((code, turn, repeat)), Place(code, length if turn else 0, not (turn or repeat))))
+    return located[::-1]
+
+
+def _same(value: Any) -> Any:
+    return value
 
 
 def _function_named(call: Call) -> Callable[..., Any] | None:
     owners = (Tensor, torch, nn.functional) if isinstance(call.args[0], Tensor) else (torch,)
     return next((getattr(owner, call.name) for owner in owners if hasattr(owner, call.name)), None)
+
+
+def _call_kernel(name: str, *args: Any, **kwargs: Any) -> Any:
+    return attrgetter(name)(torch.ops)(*args, **kwargs)
 
 
 def _plain(value: Any) -> Any:

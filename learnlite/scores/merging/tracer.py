@@ -57,16 +57,18 @@ class Call:
     before: Tensor | None = None  # the first argument as it was, if the call works in place
     tracked: bool = False  # by autograd
     is_torch_loss: bool = False
+    line: str = ""  # of the user's code, for messages
 
 
 class Tracer(TorchFunctionMode):
     """Notes calls as they are made. `torch.compile` runs through this code too, so it only appends to a list."""
 
-    def __init__(self, with_sites: bool = True, with_scales: bool = False) -> None:
-        self.with_sites, self.with_scales = with_sites, with_scales
+    def __init__(self, with_sites: bool = True, in_detail: bool = False) -> None:
+        self.with_sites, self.in_detail = with_sites, in_detail
         self.calls: list[Call] = []
         self.compiled = False
         self.tensors_made = 0
+        self.functions: set[str] = set()  # all that were called, outside compiled graphs
         self.entry: FrameType | None = None
 
     def run(self, fn: Callable[..., Any], *args: Any) -> Any:
@@ -89,6 +91,8 @@ class Tracer(TorchFunctionMode):
         name = f"{getattr(func, '__name__', '')}"  # formatting makes it a constant for `torch.compile`
         if name == "l1_loss" and not torch.compiler.is_compiling():
             kwargs = with_l1_weight(kwargs)
+        if not torch.compiler.is_compiling():
+            self.functions.add(name)
         before = None
         if name in IN_PLACE and args and isinstance(args[0], Tensor) and args[0].numel() == 1:
             before = args[0].clone()
@@ -127,9 +131,11 @@ class Tracer(TorchFunctionMode):
         # Large operands are let go, or they would stay in memory, and would have to leave a compiled graph.
         if not call.is_torch_loss and all([each.ndim < 2 and each.numel() <= 4096 for each in tensors]):  # noqa: C419
             call.is_small, call.args, call.kwargs = True, args, kwargs
-        if self.with_scales and name in ("sum", "mean", "nansum", "nanmean") and tensors[0].is_floating_point():
+        if self.in_detail and name in ("sum", "mean", "nansum", "nanmean") and tensors[0].is_floating_point():
             with suppress(RuntimeError):  # inside `vmap`
                 call.scale = float(getattr(tensors[0].detach().abs(), name)())
+        if self.in_detail:
+            call.line = _users_line()
         self.calls.append(call)
 
     def _site(self) -> Site:
@@ -144,6 +150,13 @@ class Tracer(TorchFunctionMode):
                 site += positions[frame.f_lasti // 2], code.co_firstlineno
             frame = frame.f_back
         return tuple(reversed(site))
+
+
+def _users_line() -> str:
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_filename.startswith(OWN_CODE):
+        frame = frame.f_back
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else ""
 
 
 _positions: dict[int, tuple[CodeType, list[int]]] = {}

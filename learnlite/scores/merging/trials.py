@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...base.snapshot import Snapshot
-from ...base.world import NeedsOtherRanks, World
+from ...base.world import World
 from ...data.batches import count_items, cpu_copy, map_leaves, to_device
 from ...data.rows import Rows, find_rows, join, map_columns
 from ..losses import Mean, Sum
@@ -30,6 +30,10 @@ class Batch:
     collate: Callable[[Sequence[Any]], Any] | None = None
     axes: list[int | None] | None = None  # along which its tensors have their rows, if that is known
 
+    def copy(self) -> Any:
+        """The content, such that nothing that a loss does to it reaches the real batch or its graph."""
+        return map_leaves(_cut_off, self.content)
+
     def rows(self) -> Rows | None:
         return find_rows(self.content, self.items, self.axes)
 
@@ -43,6 +47,7 @@ class Subject:
     check: Callable[[Any], None]  # raises if a result has the wrong form
     invoke: Callable[[Callable[..., Any], Any], Any] = lambda fn, content: fn(*content)
     roots: Sequence[object] = ()
+    model: nn.Module | None = None  # if the call runs it
     returns_more: bool = False  # it may return `(loss, output, target)`
     with_sites: bool = True  # False once part of it has run in a compiled graph, which has no call stack
 
@@ -56,6 +61,12 @@ class Subject:
     def reads_an_iterator(self) -> bool:
         """Whether it may take a batch of its own at each call, which a rehearsal would use up."""
         return Snapshot([self.fn]).has_iterator
+
+    def rehearse(self, content: Any, tracer: Tracer) -> Any:
+        """The loss of `content`, from no hidden state of an earlier batch, whose rows would not match."""
+        if callable(reset := getattr(self.model, "reset", None)):
+            reset()
+        return self.split(self.invoke(partial(tracer.run, self.fn), content))[0]
 
     def rehearsal(self, world: World) -> Rehearsal:
         return Rehearsal(world, [self.fn, *self.roots])
@@ -123,6 +134,14 @@ def joint_trial(subject: Subject, world: World, own: Batch, batches: Sequence[Ba
     raise NoTrial(reason)
 
 
+def two_parts(batch: Batch) -> tuple[Callable[[], Any], Callable[[], Any]] | None:
+    """Functions that make two small batches of other items each; None if it cannot be cut."""
+    for cutter in _cutters(batch):
+        first, second = [0, 1 % cutter.count], [cutter.count - 1 - i % cutter.count for i in range(3)]
+        return partial(cutter.take, first), partial(cutter.take, second)
+    return None
+
+
 def first_part(batch: Batch) -> Any:
     """Some of a batch's items, as a batch of another size; None if it cannot be cut."""
     for cutter in _cutters(batch):
@@ -138,14 +157,17 @@ def _cutters(batch: Batch) -> list[_Cutter]:
         cutters.append(_Cutter(rows.take, rows.count))
     if batch.collate is not None and batch.keys is not None and len(batch.keys):
         cutters.append(_Cutter(partial(_collate_at, batch.collate, batch.keys), len(batch.keys)))
-    plain = rows is not None and rows.count == batch.items and rows.is_plain and set(rows.axes) <= {0, None}
-    return cutters if plain else cutters[::-1]
+    return cutters if rows is not None and _is_obvious(rows, batch) else cutters[::-1]
+
+
+def _is_obvious(rows: Rows, batch: Batch) -> bool:
+    return rows.count == batch.items and rows.is_plain and not rows.is_ambiguous and set(rows.axes) <= {0, None}
 
 
 def _joint_cutters(world: World, own: Batch, batches: Sequence[Batch]) -> list[tuple[_Cutter, list[int]]]:
     ranks: list[Rows] = [each.content for each in batches]
     sliceable = all(rows is not None and rows.is_even and rows.axes == ranks[0].axes for rows in ranks)
-    plain = sliceable and all(rows.is_plain and rows.count == each.items for rows, each in zip(ranks, batches))
+    plain = sliceable and all(map(_is_obvious, ranks, batches))
     cutters = []
     if sliceable:
         sizes = [rows.count for rows in ranks]
@@ -201,8 +223,8 @@ def _trial(subject: Subject, world: World, cutter: _Cutter, whole: list[int], pa
         def trace_of(index: list[int]) -> Trace:
             if cutter.sides:
                 rehearsal.snapshot.replace_tensors(cutter.count, index)
-            content, tracer = cutter.take(index), Tracer(subject.with_sites, with_scales=True)
-            result, _ = subject.split(subject.invoke(partial(tracer.run, subject.fn), content))
+            content, tracer = cutter.take(index), Tracer(subject.with_sites, in_detail=True)
+            result = subject.rehearse(content, tracer)
             value = result.value if isinstance(result, Mean | Sum) else result
             return Trace(tracer.calls, value, count_items(content, len(index)), subject.with_sites).on_host()
 
@@ -219,21 +241,5 @@ def _trial(subject: Subject, world: World, cutter: _Cutter, whole: list[int], pa
     return trial
 
 
-def survey(subject: Subject, world: World, batch: Batch) -> tuple[str | None, bool]:
-    """The collective of torch's that the loss calls itself, if any, and whether it may be given all ranks' rows."""
-    with subject.rehearsal(world) as rehearsal:
-        tracer = Tracer()
-
-        def call(content: Any) -> Any:
-            return subject.split(subject.invoke(partial(tracer.run, subject.fn), content))[0]
-
-        try:
-            result = rehearsal.run(lambda: call(batch.content), whole=True)
-            if subject.returns_more or isinstance(result, Mean | Sum) or tracer.torch_loss(result, only_call=True):
-                return None, False
-            rehearsal.run(lambda: call(first_part(batch) or batch.content), whole=True)
-        except NeedsOtherRanks as error:
-            return str(error), False
-        except Exception:  # it takes no other batch size, or the real call will raise this too
-            return None, False
-        return None, rehearsal.asked_by is None
+def _cut_off(leaf: Any) -> Any:
+    return leaf.detach().clone().requires_grad_(leaf.requires_grad).clone() if isinstance(leaf, Tensor) else leaf

@@ -20,8 +20,9 @@ from ..data.rows import axes_between
 from ..data.shard import Shard
 from ..scores.merging.merger import Merger
 from ..scores.merging.rehearsal import Rehearsal
+from ..scores.merging.torch_losses import is_torch_loss
 from ..scores.merging.trace import Trace
-from ..scores.merging.tracer import Tracer, is_torch_loss
+from ..scores.merging.tracer import Tracer
 from ..scores.merging.trials import Batch, Subject, first_part
 from .carried import reset_carried_state
 from .steps import ComputeLoss, first_loss
@@ -45,7 +46,7 @@ class _Survey:
 
     def is_outdated(self, merger: Merger | None) -> bool:
         """Whether the loss has taken a new branch since, as when a term comes in after a warm-up."""
-        if merger is None or merger.is_torchs or self.needs_model:
+        if merger is None or self.needs_model:
             return False
         if self.forms_seen is None:
             self.forms_seen = merger.forms_seen
@@ -97,14 +98,14 @@ class Losses:
     def with_model(self) -> ComputeLoss | None:
         """The model and the `loss_func` as one loss, if that uses more of the model's work than its output's rows."""
         loss_func = self.run.learn.loss_func
+        if is_torch_loss(loss_func):
+            self._axes = None
+            return None
         key = self._key(loss_func)
         merger, survey = self._mergers.get(key), self._surveys.get(key)
         if survey is None or survey.is_outdated(merger):
-            survey = _Survey()
-            if not is_torch_loss(loss_func):
-                survey = self._survey(loss_func)
-                survey.needs_model = self.run.world.any(survey.needs_model)
-            self._surveys[key] = survey
+            survey = self._surveys[key] = self._survey(loss_func)
+            survey.needs_model = self.run.world.any(survey.needs_model)
         self._axes = survey.axes
         return self._model_then_loss if survey.needs_model else None
 

@@ -24,8 +24,9 @@ from .gathering import gather_whole
 from .knowledge import MAX_RANKS, Part
 from .settlement import Settlement
 from .survey import survey
+from .torch_losses import declare, is_torch_loss
 from .trace import Form
-from .tracer import Tracer, is_torch_loss
+from .tracer import Tracer
 from .trials import Batch, Subject
 
 GATHERED_BYTES = 2**18
@@ -44,7 +45,7 @@ class Merger:
     def __init__(self, subject: Subject, world: World) -> None:
         self.subject, self.world = subject, world
         self.settlement = Settlement(subject, world)
-        self.is_torchs = is_torch_loss(subject.fn)  # then every guess is right
+        self.is_torchs = is_torch_loss(subject.fn) and not subject.returns_more  # then every guess is right
         self.surveyed = self.is_torchs or world.size == 1
         self.collective: str | None = None  # of torch's, if the loss is written for DDP and calls one itself
         self.remembers = False  # its result depends on the items of earlier calls
@@ -72,7 +73,9 @@ class Merger:
     def call(self, batch: Batch) -> Evaluation:
         """The loss of this rank's batch, or of the whole batch if that is gathered."""
         if self.is_torchs:
-            return self._call_traced(batch)
+            value = self.subject.fn(*batch.content)
+            self.subject.check(value)
+            return Evaluation(declare(self.subject.fn, batch.content, value), (), None, batch)
         self.settlement.calls += 1
         kind = self.world.device.type
         self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
@@ -102,7 +105,7 @@ class Merger:
         alone = self.world.size == 1
         if self.settlement.uses_world:
             return evaluation.by_items() if alone else None
-        if call := evaluation.tracer.torch_loss(evaluation.value, only_call=not (alone or self.is_torchs)):
+        if call := evaluation.tracer.torch_loss(evaluation.value, only_call=not alone):
             return Sum(evaluation.value) if call.reduction == "sum" else Mean(evaluation.value, call.count)
         return self.in_one_process(evaluation) if alone else self.settlement.as_before(evaluation)
 
@@ -173,7 +176,7 @@ class Merger:
         subject = self.subject
 
         def traced(*args: Any) -> Evaluation:
-            tracer = Tracer(subject.with_sites and not self.is_torchs)
+            tracer = Tracer(subject.with_sites)
             result, rest = subject.split(tracer.run(subject.fn, *args))
             is_chunk = subject.returns_more and args[-1] is not batch.content
             evaluation = Evaluation(result, rest, tracer, Batch(args[-1], count_items(args[-1])) if is_chunk else batch)

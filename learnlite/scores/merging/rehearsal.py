@@ -18,7 +18,8 @@ from ...base.randomness import host_random_state, private_random_state
 from ...base.snapshot import Snapshot
 from ...base.swapping import swapped
 from ...base.world import NeedsOtherRanks, World
-from .tracer import tensors_in, with_l1_weight
+from .torch_losses import with_l1_weight
+from .tracer import tensors_in
 
 T = TypeVar("T")
 _kernel = cache(private.Kernel)

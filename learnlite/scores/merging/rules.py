@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ...base.world import Number
 from ..losses import as_number, ratio
+from .torch_losses import CLASS_LOSSES
 from .trace import Key, Node, Trace
-from .tracer import CLASS_LOSSES
 
 Amounts = tuple[Number, Number]
 

@@ -8,32 +8,23 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...base.world import Number
+from .torch_losses import TORCH_LOSSES, all_options, read_call, with_l1_weight
 
-CLASS_LOSSES = ("cross_entropy", "nll_loss")
 ESCAPES = ("item", "tolist", "__int__", "__float__", "__bool__", "__len__", "numel")
 """These turn a tensor into a Python value, of which torch reports nothing further."""
 IN_PLACE = frozenset(
     [name for name in dir(Tensor) if name.endswith("_") and not name.startswith("_")]
     + ["__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ipow__"]
 )
-TORCH_LOSSES = {
-    name: {parameter.name: parameter.default for parameter in inspect.signature(fn).parameters.values()}
-    for name, fn in inspect.getmembers(F, inspect.isfunction)
-    if "reduction" in inspect.signature(fn).parameters
-}
-"""The parameters of each, with their defaults."""
 OWN_CODE = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}")
 
 Site = tuple[int, ...]
@@ -118,14 +109,14 @@ class Tracer(TorchFunctionMode):
             self.compiled = True
             call = Call(name, (), result)
             if name in TORCH_LOSSES:  # here their options come as the user wrote them
-                kwargs = {**TORCH_LOSSES[name], **dict(zip(TORCH_LOSSES[name], args)), **kwargs}
+                kwargs = all_options(name, args, kwargs)
         else:
             call = Call(name, self._site(), result, func)
         call.before, call.tracked = before, result.requires_grad
         tensors = tensors_in([*args, *kwargs.values()])
         call.is_torch_loss = name in TORCH_LOSSES and "reduction" in kwargs
         if call.is_torch_loss:
-            call.reduction, call.count = _read_torch_loss(name, args, kwargs)
+            call.reduction, call.count = read_call(name, args, kwargs)
         elif tensors:
             call.reduction, call.count = _read_reduction(name, tensors[0])
         # Large operands are let go, or they would stay in memory, and would have to leave a compiled graph.
@@ -170,26 +161,6 @@ def _read_positions(code: CodeType) -> tuple[CodeType, list[int]]:
     return code, positions
 
 
-def is_torch_loss(fn: object) -> bool:
-    """Whether `fn` is one of torch's own losses, which always ends in one sum or mean."""
-    while isinstance(fn, partial):
-        fn = fn.func
-    if isinstance(fn, nn.Module):
-        return type(fn).__module__ == nn.MSELoss.__module__ and "Distance" not in type(fn).__name__
-    name = getattr(fn, "__name__", "")
-    return name in TORCH_LOSSES and getattr(F, name) is fn
-
-
-def with_l1_weight(options: dict[str, Any] | None) -> dict[str, Any] | None:
-    """`F.l1_loss` leaves its `weight` out of what it tells a mode, which would then compute the loss without it."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not F.l1_loss.__code__:
-        frame = frame.f_back
-    if frame is None or not options or options.get("weight") is not None:
-        return options
-    return {**options, "weight": frame.f_locals["weight"]}
-
-
 def tensors_in(values: Sequence[Any]) -> list[Tensor]:
     """The tensors among a call's arguments."""
     found = []
@@ -207,31 +178,3 @@ def _read_reduction(name: str, values: Tensor) -> tuple[str | None, Number]:
     if name in ("sum", "nansum", "count_nonzero"):
         return "sum", values.numel()
     return "mean" if name == "mean" else None, values.numel()
-
-
-def _read_torch_loss(name: str, args: Sequence[Any], options: dict[str, Any]) -> tuple[str, Number]:
-    """How one of torch's losses reduces, and what it averages over, or a number in proportion to that."""
-    output = args[0] if args else options["input"]
-    if options["reduction"] == "sum" or options.get("size_average") is False:
-        return "sum", output.numel()
-    if options["reduction"] == "batchmean":
-        return "mean", len(output)
-    if name == "ctc_loss":
-        return "mean", output.shape[1]
-    if name in ("mse_loss", "l1_loss") and options.get("weight") is not None:
-        return "mean", options["weight"].sum()
-    if name not in CLASS_LOSSES:
-        return "mean", output.numel()
-    target = args[1] if args[1:] else options["target"]
-    ignored, class_weights = options["ignore_index"], options["weight"]
-    if target.is_floating_point():  # class probabilities
-        return "mean", target.numel() // output.shape[min(1, output.ndim - 1)]
-    if class_weights is not None:
-        kept = target != ignored
-        return "mean", (class_weights[target.long() * kept] * kept).sum()
-    if target.is_cpu and not torch.compiler.is_compiling():  # NumPy counts a small batch several times faster
-        try:
-            return "mean", target.numel() - int(np.count_nonzero(target.numpy() == ignored))
-        except RuntimeError:  # inside `vmap`
-            pass
-    return "mean", (target != ignored).sum()

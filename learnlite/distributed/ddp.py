@@ -86,7 +86,7 @@ class DistributedStrategy(Strategy):
         if self.shares_buffers and self.world.size > 1:
             others = (m for m in self.model.modules() if not isinstance(m, private.RunningNorm))
             self.buffer_owners = [m for m in others if private.persistent_buffers(m)]
-        self.describe_step()
+        self.prepare_step()
 
     def unwrap(self) -> None:
         for wrapper in self.wrappers.values():
@@ -98,7 +98,7 @@ class DistributedStrategy(Strategy):
     def current_model(self) -> nn.Module:
         return unwrapped(self.learn.model)
 
-    def describe_step(self) -> str:
+    def prepare_step(self) -> str:
         trainable = tuple([p.requires_grad for p in self.weights])
         if trainable != self.trainable:
             self._rewrap(trainable)

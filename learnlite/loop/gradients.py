@@ -35,7 +35,7 @@ class Gradients:
             self._set_aside()
         role: Role = "full" if state.counts else "absent"
         if strategy.world.size == 1 and closes and not self.batches:
-            strategy.describe_step()  # it follows a change of the trainable layers
+            strategy.prepare_step()
             loss = merger.merged(evaluation)
             objective, anyone_idle = state.last_loss, False
             own = as_number(loss.value)

@@ -59,8 +59,8 @@ class Strategy:
         """`fn(model, batch)` on the unwrapped model."""
         return fn(self.current_model(), batch)
 
-    def describe_step(self) -> str:
-        """A name for the coming backward pass that must be the same on all ranks."""
+    def prepare_step(self) -> str:
+        """Follow any change of the trainable layers, and name the coming backward pass alike on all ranks."""
         return "a training step"
 
     def backward(self, loss: Tensor, role: Role, exchange: bool, anyone_idle: bool) -> None:

@@ -50,7 +50,7 @@ def weigh_step(merger: Merger, evaluation: Evaluation, state: State, strategy: S
     if not merger.must_settle:
         guess = merger.guess(evaluation, state.counts)
         if guess is None:
-            strategy.world.sum_numbers(_Amounts(unsure=1.0), strategy.describe_step(), ON_HOST)
+            strategy.world.sum_numbers(_Amounts(unsure=1.0), strategy.prepare_step(), ON_HOST)
         elif step := _weigh(guess, evaluation, state, strategy):
             return step
     step = _weigh(merger.settle(evaluation, state.counts), evaluation, state, strategy)
@@ -69,7 +69,7 @@ def _weigh(loss: Mean | Sum, evaluation: Evaluation, state: State, strategy: Str
     changed = own if objective is loss.value else as_number(objective)
     added = 0.0 if addition is None else weigh(as_number(addition), used)
     amounts = _Amounts(0.0, float(idle), weight, used, weigh(own, weight), weigh(changed, used), added, added * added)
-    sums = _Amounts(*strategy.world.sum_numbers(amounts, strategy.describe_step(), ON_HOST))
+    sums = _Amounts(*strategy.world.sum_numbers(amounts, strategy.prepare_step(), ON_HOST))
     if sums.unsure:
         return None
     total_objective = sums.objective

@@ -1,20 +1,17 @@
 """One rank's view of a loader. All ranks walk the same batches, and take one each per step."""
 
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any
 
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, WeightedRandomSampler
 
-from ..base.randomness import OwnRandomState, derive_seed, private_random_state
-from ..base.torch_private import reads_as_torch_does, stop_loader_workers
+from ..base.randomness import derive_seed, private_random_state
 from ..base.world import World
 from . import plan as plans
-from .batches import count_items, cpu_copy, digest
-from .bunch import Loader, check_loader, is_own_share
+from .batches import count_items, cpu_copy
+from .bunch import Loader
 from .fetch import Fetcher
-from .sheltered import start_reading
 
 MARK = "If each rank holds its own share, mark the loader with own_share(loader)."
 NOTHING: Any = object()
@@ -201,97 +198,6 @@ class PlannedShard(Shard):
             f"{self.world.size} rank(s) ({(self.size or 1) * self.world.size}), and drop_last drops them all. "
             "Use a smaller batch size, or drop_last=False."
         )
-
-
-class StreamShard(Shard):
-    """For a loader that can only be read through: a stream, a marked loader, or any other iterable."""
-
-    def __init__(self, source: Loader, world: World, seed: int, train: bool, keep_all: bool) -> None:
-        super().__init__(source, world, seed, train, keep_all)
-        self.own = is_own_share(source)
-        self.readers = 1 if self.own else world.size
-        self.reading: Iterator[Any] | None = None
-        self.ahead: tuple[Any, list[bool]] | None = None
-        world.require_same({"whether the loader is marked": self.own}, MARK)
-        try:
-            whole, partial = divmod(len(source), self.readers)  # type: ignore[arg-type]
-            steps: Any = whole + (partial > 0 and not self.drops_last)
-        except (TypeError, NotImplementedError):
-            steps = None
-        lengths = world.gather(steps, "the loader's length")
-        self.n_steps = None if None in lengths else max(lengths)
-
-    def __iter__(self) -> Iterator[Any]:
-        groups = self._groups(0)
-        return (batch for group in groups if (batch := self._take(group)) is not NOTHING)
-
-    def start(self, epoch: int, position: int = 0) -> None:
-        super().start(epoch, position)
-        self.first_step = -(-position // self.readers)
-
-    def at_last_step(self) -> bool:
-        self.ahead = self.ahead or self._advance()
-        return not self.ahead[1][0]
-
-    def close(self) -> None:
-        if not getattr(self.source, "persistent_workers", False):  # those belong to the user's loader
-            stop_loader_workers(self.reading)
-
-    def _own_steps(self) -> Iterator[tuple[Any, int]]:
-        self.groups = self._groups(self.position)
-        self.ahead = None
-        self.checked = self.readers == 1  # that all ranks read the same stream
-        while True:
-            batch, (anyone, self.anyone_idle) = self.ahead or self._advance()
-            self.ahead = None
-            if not anyone:
-                break
-            self.position += self.readers
-            yield batch, 0
-        if self.train and not self.position:
-            raise ValueError(
-                f"The training loader gave no step for {self.world.size} rank(s): it is empty, or holds "
-                "less than one global batch and drops it. Use a smaller batch size, or drop_last=False."
-            )
-
-    def _advance(self) -> tuple[Any, list[bool]]:
-        """This rank's next batch, whether any rank has one, and whether any has none."""
-        group = next(self.groups, [])
-        if not self.checked:
-            self.checked = True
-            self.world.require_same(
-                {"the first batches of a stream (by checksum)": digest(group)},
-                f"It shards itself by rank, or has a random generator of its own that needs a seed. {MARK}",
-            )
-        batch = self._take(group)
-        return batch, self.world.any_of([batch is not NOTHING, batch is NOTHING], "the next batch")
-
-    def _take(self, group: list[Any]) -> Any:
-        place = 0 if self.own else self.world.rank
-        return group[place] if place < len(group) else NOTHING
-
-    def _groups(self, skip: int) -> Iterator[list[Any]]:
-        """One step's batches at a time, read under a random state that the model does not disturb."""
-        random_state = OwnRandomState(derive_seed(self._order_seed(), self.own and self.world.rank))
-        with random_state.in_force():
-            self.reading = start_reading(self.source)
-            batches = islice(self.reading, skip, None)
-        while True:
-            with random_state.in_force():
-                group = list(islice(batches, self.readers))
-            random_state.drop_unused_accelerators()
-            if len(group) < (self.readers if self.drops_last else 1):
-                return
-            yield group
-
-
-def make_shard(loader: Loader, world: World, seed: int, train: bool, keep_all: bool = False) -> Shard:
-    """Shard `loader` over `world`. `keep_all` overrides `drop_last`. All ranks call this together."""
-    source: Any = loader.source if isinstance(loader, Shard) else loader
-    check_loader(source, "The loader")
-    plain = reads_as_torch_does(source) and not isinstance(source.dataset, IterableDataset)
-    kind = PlannedShard if plain and not is_own_share(source) else StreamShard
-    return kind(source, world, seed, train, keep_all)
 
 
 def _set_epoch(owner: object, epoch: int) -> None:

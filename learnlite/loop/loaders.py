@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from ..data.bunch import Loader
 from ..data.plan import generators
-from ..data.shard import PlannedShard, Shard, make_shard
+from ..data.shard import PlannedShard, Shard
+from ..data.stream import make_shard
 from .carried import may_carry_state
 from .position import Position
 from .strategy import Mismatch

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from workloads import WORKLOADS
 
 from learnlite import launch, num_distrib, rank_distrib, setup_distrib
+from learnlite.base.world import current_world
 
 WARM_UP = 5
 
@@ -28,6 +29,8 @@ def step_time(contender, name, device_type):
 
     @torch.compiler.disable
     def stamp(*_):
+        if (world := current_world()) and world.standing_in:  # the check of a loss, which takes no step
+            return
         if device.type == "cuda" and len(stamps) in (WARM_UP, WARM_UP + work.steps):
             torch.cuda.synchronize()
         stamps.append(perf_counter())

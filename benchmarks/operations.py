@@ -55,8 +55,8 @@ def operations(spread):
         learn.fit(1, callbacks=[Checkpoint()])
 
     def resume(learn):
-        learn.fits_done = 0
-        learn.fit(1, resume=True)
+        learn.bookkeeping.fits_done = 0
+        learn.fit(1, resume="run-001")  # by name, as the learner does not hold the run's initial weights
 
     report("save, 5 and 50 MB with AdamW state", *(partial(learn.save, "model") for learn in models))
     report("resume, 5 and 50 MB with AdamW state", *(partial(resume, learn) for learn in models))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -42,6 +43,17 @@ from .workers.template import warm_up
 
 T = TypeVar("T")
 Callbacks = Sequence[Callback] | Callback | None
+
+
+@dataclass
+class Bookkeeping:
+    """What a learner remembers from call to call, for its random numbers and its checkpoints."""
+
+    seed_given: bool
+    passes_done: int = 0  # so that each `get_preds` draws new random numbers
+    fits_done: int = 0
+    checkpoint_run: str | None = None
+    described: Described | None = None
 
 
 class Learner:
@@ -91,17 +103,13 @@ class Learner:
         self.callback_fns: list[Callable[..., Callback]] = list(listify(callback_fns))
         self.compute_loss, self.step, self.silent = compute_loss, step, silent
         self.seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else int(seed)
-        self.seed_given = seed is not None
         self._world = World(default_device(model) if device is None else torch.device(device))
         self._run: Run | None = None
         self._optimizers = Optimizers(self)
         self.amp_dtype: torch.dtype | None = None
         self.compile_options: dict[str, Any] | None = None
         self.epochs_seen = 0  # over all fits: it keeps each epoch's order new
-        self.passes_done = 0  # so that each `get_preds` draws new random numbers
-        self.fits_done = 0
-        self.checkpoint_run: str | None = None
-        self.described: Described | None = None
+        self.bookkeeping = Bookkeeping(seed_given=seed is not None)
 
     @property
     def at_work(self) -> bool:
@@ -186,7 +194,7 @@ class Learner:
             if isinstance(callback, Checkpoint):
                 callback.prepare(resume, lr, wd)
         self._dispatch(partial(self._fit, int(epochs), lr, wd), chosen)
-        self.fits_done += 1
+        self.bookkeeping.fits_done += 1
 
     def fit_one_cycle(
         self,
@@ -374,7 +382,7 @@ class Learner:
         if loader is None:
             raise ValueError("There is no validation loader. Pass a loader as dl, or give the DataBunch one.")
         check_loader(loader, "dl")
-        self.passes_done += 1
+        self.bookkeeping.passes_done += 1
 
         def work(callbacks: list[Callback]) -> T:
             with self._new_run(State(kind), callbacks, local) as run, run.active():

@@ -110,14 +110,14 @@ class Checkpoint(Callback):
             try:
                 choice = self._choose(exits)
                 source, content = choice.source.read(choice.extends) if choice.source else (None, None)
-                found = choice.home.folder, source, choice.extends, learn.described
+                found = choice.home.folder, source, choice.extends, learn.bookkeeping.described
             except ValueError as refusal:
                 found = refusal
         found = world.broadcast(found, what="rank 0 to read the checkpoint")
         if isinstance(found, ValueError):  # on every rank, so that a script can catch it
             raise found
-        self.folder, source, extends, learn.described = found
-        learn.checkpoint_run, self._journal = self.folder.parent.name, Journal(self.folder)
+        self.folder, source, extends, learn.bookkeeping.described = found
+        learn.bookkeeping.checkpoint_run, self._journal = self.folder.parent.name, Journal(self.folder)
         if source is None:
             return None
         content = read_everywhere(world, source, content)
@@ -134,14 +134,14 @@ class Checkpoint(Callback):
 
     def _choose(self, exits: ExitStack) -> Choice:
         """On rank 0: describe the job, and find its place among the saved runs."""
-        learn, run, number = self.learn, self.learn.current_run, self.learn.fits_done + 1
+        learn, run, number = self.learn, self.learn.current_run, self.learn.bookkeeping.fits_done + 1
         models = (learn.path / Path(learn.model_dir).expanduser()).absolute()
         remove_partial_files(models)
         job = describe(run, self.lr, self.wd)
         old_differences = partial(format_1.other_settings, run=run, lr=self.lr, wd=self.wd)
-        chooser = Chooser(models / "checkpoints", number, job, learn.checkpoint_run, old_differences)
+        chooser = Chooser(models / "checkpoints", number, job, learn.bookkeeping.checkpoint_run, old_differences)
         choice = chooser.choose(self.resume, exits)
-        learn.described = described = Described(number, json.dumps(job.settings))
+        learn.bookkeeping.described = described = Described(number, json.dumps(job.settings))
         self._job = job
         exits.callback(self._describe_end, described)
         if choice.source and choice.source.label and choice.source.label.job:

@@ -294,7 +294,7 @@ class Run:
         """Set the model's mode, clear its carried state, and seed this rank's generators."""
         learn = self.learn
         self.state.train = train
-        occasion = 0 if self.state.kind is Kind.FIT else learn.passes_done
+        occasion = 0 if self.state.kind is Kind.FIT else learn.bookkeeping.passes_done
         seed_all(derive_seed(learn.seed, learn.epochs_seen, occasion, train, self.world.rank))
         learn.model.train(train)
         reset_carried_state(learn.model)

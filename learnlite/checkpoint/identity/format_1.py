@@ -26,7 +26,7 @@ def other_settings(then: dict[str, Any], run: Run, lr: LearningRate, wd: float |
         "training items": len(dataset) if sized else None,
         "accumulation": run.optimizers.accumulate,
         "precision": str(learn.amp_dtype),
-        "seed": learn.seed if learn.seed_given else None,
+        "seed": learn.seed if learn.bookkeeping.seed_given else None,
     }
     if then["ranks"] == run.world.size:
         now["batch size"] = size

@@ -85,12 +85,12 @@ def describe(run: Run, lr: LearningRate, wd: float | None) -> Job:
     learn, world = run.learn, run.world
     settings, doubts = describe_settings(run, lr, wd)
     earlier = None
-    if (last := learn.described) and last.fit >= learn.fits_done:
+    if (last := learn.bookkeeping.described) and last.fit >= learn.bookkeeping.fits_done:
         # A fit that is restored from its checkpoint changes no attribute of a callback or a layer, as a real one may.
         began = json.loads(last.began)
         earlier = began.pop("earlier fit")
         settings = facts.undo_changes(settings, began, json.loads(last.ended))
-        if last.fit == learn.fits_done:
+        if last.fit == learn.bookkeeping.fits_done:
             earlier = {name: began[name] for name in OF_EARLIER_FIT}
     start = {
         "initial weights": _weights(run.strategy.modules()),
@@ -101,7 +101,7 @@ def describe(run: Run, lr: LearningRate, wd: float | None) -> Job:
         SOFTWARE: [*sys.version_info[:2], *torch.__version__.split(".")[:2]],
     }
     paced = any(map(_is_paced, acting_callbacks(run)))
-    seed = torch.initial_seed() if torch.initial_seed() < CHOSEN_SEEDS and not learn.seed_given else None
+    seed = torch.initial_seed() if torch.initial_seed() < CHOSEN_SEEDS and not learn.bookkeeping.seed_given else None
     return Job({**settings, "earlier fit": earlier}, start, world.size, is_own_share(learn.data.train_dl), paced, seed)
 
 
@@ -127,7 +127,7 @@ def describe_settings(run: Run, lr: LearningRate, wd: float | None) -> tuple[dic
             "callbacks": [describe(each) for each in acting if each not in schedules],
             "metrics": learn.recorder.score_names,
             "precision": str(learn.amp_dtype),
-            "seed": learn.seed if learn.seed_given else None,
+            "seed": learn.seed if learn.bookkeeping.seed_given else None,
             "batch size": describe(getattr(data.train_dl, "batch_size", None)),
             "sync_bn": bool(getattr(run.strategy, "sync_bn", False)) and run.world.size > 1,
             "dl_tfms": [describe(data.transforms(train)) for train in (True, False)],

@@ -14,6 +14,8 @@ class Accumulate(Callback):
     Ranks exchange gradients once per update, and `on_backward_end` and `on_step_end` fire only then.
     """
 
+    changes_training = True
+
     def __init__(self, n: int) -> None:
         if not isinstance(n, int) or n < 1:
             raise ValueError(f"Accumulate takes a whole number of batches, 1 or more; got {n!r}.")

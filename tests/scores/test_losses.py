@@ -636,6 +636,17 @@ def test_a_model_that_carries_its_hidden_state():
     train_both_ways(lambda bs: learner(24, None, bs, Recurrent(), compute_loss=compute_loss), 4)
 
 
+def test_one_process_takes_an_output_that_cannot_be_rebuilt():
+    class Twice(list):
+        def __init__(self, output):
+            super().__init__([output, output])
+
+    learn = learner(8, None, loss_func=lambda twice, target: masked_mean(twice[0], target))
+    learn.model.register_forward_hook(lambda module, inputs, output: Twice(output))
+    learn.fit(1, 0.1)
+    close(learn.model, plain_loop(DataLoader(items(8), 4), loss_func=masked_mean)[0])
+
+
 def test_accumulation_in_one_process_is_never_refused():
     loss = COMPARING["in-batch negatives"]
     learn = learner(8, None, compute_loss=lambda m, b: loss(m(b[0]), b[1]), callbacks=[Accumulate(2)])

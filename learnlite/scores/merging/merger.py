@@ -8,7 +8,6 @@ its parts (`knowledge.py`, `trials.py`, `rehearsal.py`, `evidence.py`).
 
 import math
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +15,7 @@ import torch
 
 from ...base.swapping import swapped
 from ...base.world import World
-from ...data.batches import count_items, map_leaves
+from ...data.batches import count_items
 from ..losses import EMPTY_WEIGHT, Mean, Sum
 from .evaluation import Evaluation, share_of
 from .evidence import Unmergeable
@@ -89,8 +88,7 @@ class Merger:
                 self._check_first(batch)
             except Unmergeable as error:
                 return self._gather_or_refuse(batch, batch.counts, str(error))
-        # The call may take entries out of a dict, which a later check would miss.
-        intact = replace(batch, content=map_leaves(lambda leaf: leaf, batch.content))
+        intact = batch.with_own_dicts()  # for a check after the call
         evaluation = self._call_traced(batch)
         evaluation.batch = intact
         return evaluation
@@ -141,7 +139,7 @@ class Merger:
             try:
                 with self._as_when_called():
                     _, formulas = knowledge.formulas([Part(evaluation.batch, trace)], recheck=False)
-            except Unmergeable:
+            except Exception:  # no loss that the check cannot follow may stop a fit in one process
                 self.by_items.add(form)
         if form in self.by_items or not formulas:
             return evaluation.by_items()

@@ -1,5 +1,7 @@
 """Run a loss on a whole batch and on parts of it, to see how they relate."""
 
+import copy
+from collections import UserDict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -35,7 +37,16 @@ class Batch:
         return map_leaves(_cut_off, self.content)
 
     def rows(self) -> Rows | None:
-        return find_rows(self.content, self.items, self.axes)
+        with suppress(TypeError, ValueError):  # a container of the user's that cannot be rebuilt
+            return find_rows(self.content, self.items, self.axes)
+        return None
+
+    def with_own_dicts(self) -> "Batch":
+        """This batch, safe from a loss that takes entries out of a dict in it."""
+        content = self.content
+        if type(content) in (list, tuple):
+            content = type(content)([_dict_copied(part) for part in content])
+        return Batch(_dict_copied(content), self.items, self.counts, self.keys, self.collate, self.axes)
 
 
 @dataclass
@@ -113,12 +124,12 @@ def own_trials(subject: Subject, world: World, batch: Batch) -> list[Trial]:
 def portable(batch: Batch) -> Batch:
     """What another rank needs of `batch` for a joint trial."""
 
-    def copy(leaf: Any) -> Any:
+    def on_cpu(leaf: Any) -> Any:
         return cpu_copy(leaf).requires_grad_(leaf.requires_grad) if isinstance(leaf, Tensor) else leaf
 
     rows = batch.rows()
     keys = None if batch.keys is None or batch.collate is None else list(batch.keys)
-    return Batch(None if rows is None else map_columns(partial(map_leaves, copy), rows), batch.items, keys=keys)
+    return Batch(None if rows is None else map_columns(partial(map_leaves, on_cpu), rows), batch.items, keys=keys)
 
 
 def joint_trial(subject: Subject, world: World, own: Batch, batches: Sequence[Batch]) -> list[Trial]:
@@ -239,6 +250,10 @@ def _trial(subject: Subject, world: World, cutter: _Cutter, whole: list[int], pa
             # Noise that is drawn item by item cannot be held steady, so another seed shows which numbers it reaches.
             trial.note_noise(rehearsal.run(partial(trace_of, whole), whole=True, seed=len(draws) - 1))
     return trial
+
+
+def _dict_copied(part: Any) -> Any:
+    return copy.copy(part) if isinstance(part, dict | UserDict) else part
 
 
 def _cut_off(leaf: Any) -> Any:

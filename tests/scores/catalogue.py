@@ -43,6 +43,20 @@ def boxes_if_any(output, target):
     return loss
 
 
+def boxes_times_their_share(output, target):
+    loss, positive = ce(output, target, ignore_index=0), target == 2
+    if positive.any():
+        loss = loss + output[positive].square().mean() * positive.double().mean()
+    return loss
+
+
+def boxes_over_all_items(output, target):
+    loss, positive = ce(output, target, ignore_index=0), target == 2
+    if positive.any():
+        loss = loss + output[positive].square().sum() / len(target)
+    return loss
+
+
 def boxes_or_zero(output, target):
     selected = output[target == 2]
     boxes = selected.square().mean() if len(selected) else output.sum() * 0
@@ -126,6 +140,8 @@ MERGING = {
     "mean of the columns' means": lambda o, t: o.square().mean(0).sum(),
     "stacked terms": lambda o, t: torch.stack([ce(o, t, ignore_index=2), o.square().mean()]).mean(),
     "a term only if there are positives": boxes_if_any,
+    "such a term times its share": boxes_times_their_share,
+    "such a term over all items": boxes_over_all_items,
     "a term or a zero": boxes_or_zero,
     "a loop over heads": one_head_per_class,
     "a loop over items": loop_over_items,

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from .formula import Formula
-from .rules import Average, Constant, Count, Rule, Total, Weight, candidates
+from .rules import Average, Constant, Count, Rule, Share, Total, Weight, candidates
 from .trace import Key, Node, Trace, in_order
 
 ENOUGH_ITEMS = 16
@@ -42,7 +42,9 @@ class Trial:
         if isinstance(rule, Count):
             if not all(rule.explains(each.value, part) for each, part in [*own, (node, self.whole)]):
                 return False
-            return bool(sum(rule.source.of(part) for _, part in own) == rule.source.of(self.whole) * self.repeats)
+            return bool(sum(map(rule.source.of, self.parts)) == rule.source.of(self.whole) * self.repeats)
+        if isinstance(rule, Share):
+            own += [(Node(key, 0.0), part) for part in self.parts if key not in part.nodes]
         expected = node.value if self.repeats == 1 else _merged(rule, [(node, self.whole)] * self.repeats)
         return self._close(_merged(rule, own), expected, node)
 
@@ -78,6 +80,10 @@ class Trial:
             return not any(length in part.loop_lengths for part in self.parts)
         return len(whole) > max(map(len, parts)) or (len(whole) > 1 and any(len(each) != len(whole) for each in parts))
 
+    def is_skipped(self, node: Node) -> bool:
+        """Whether some part did not compute `node`."""
+        return any(node.key not in part.nodes for part in self.parts)
+
     def _close(self, found: float, expected: float, node: Node) -> bool:
         if math.isnan(found) or math.isnan(expected):
             return math.isnan(found) and math.isnan(expected)
@@ -104,8 +110,8 @@ def derive(trial: Trial, others: Sequence[Trial], cuts: set[Key]) -> Formula:
             if constant and all(each.agrees(node.key, Constant()) for each in (trial, *others)):
                 rules[node.key] = Constant()
             continue
-        # What a loop over the items made may merge once it has been put together.
-        curable = [leaf for leaf in blamed if trial.in_item_loop(leaf)]
+        # What a loop over the items made, or a branch that some parts skip, may merge once it has been put together.
+        curable = [leaf for leaf in blamed if trial.in_item_loop(leaf) or trial.is_skipped(leaf)]
         # The parts' first items are not the whole batch's first, whatever their numbers say.
         is_leaf = node.key in cuts or not (operands or trial.in_item_loop(node))
         may_merge = is_leaf or (curable and node.place.is_last)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...base.world import Number
 from ..losses import EMPTY_WEIGHT, Mean, Sum
-from .rules import ITEMS, Average, Constant, Count, Rule, Total, Weight
+from .rules import ITEMS, Average, Constant, Count, Rule, Share, Total, Weight
 from .trace import Key, Node, Trace, in_order, map_nodes
 from .tracer import IN_PLACE
 
@@ -70,7 +70,9 @@ class Formula:
         amounts: list[Number] = []
         for node, rule in self.leaves:
             own = part.nodes.get(node.key) if part else None
-            if part is None or own is None:
+            if part is not None and own is None and isinstance(rule, Share | Count):
+                amounts += rule.amounts(0.0, part)  # it skipped the branch, and its items count all the same
+            elif part is None or own is None:
                 amounts += 0.0, 0.0
             else:
                 value = own.value.reshape(()).double() if isinstance(own.value, Tensor) else own.value

@@ -87,6 +87,11 @@ class Constant(Average):
 
 
 @dataclass(frozen=True)
+class Share(Average):
+    """An average over items that is zero in a part whose code skipped it, as `mask.mean()` under `if mask.any()`."""
+
+
+@dataclass(frozen=True)
 class Count:
     """A Python number that is `scale * source + offset`, and anything up to one where `source` is zero."""
 
@@ -119,7 +124,7 @@ def candidates(node: Node, whole: Trace, parts: list[Trace]) -> Iterator[Rule]:
             yield from counts
         yield Constant()
         yield from counts
-        yield from (Total(), Total(-1), Average())
+        yield from (Total(), Total(-1), Average(), Share(), Count(ITEMS, node.value / max(whole.items, 1)))
         return
     if node.count and [each.count for each in own] == [node.count] * len(parts):  # as many values, whatever the batch
         yield Constant()
@@ -130,7 +135,7 @@ def candidates(node: Node, whole: Trace, parts: list[Trace]) -> Iterator[Rule]:
     for other in whole.nodes.values():
         if other is not node and other.reduction == "sum" and not other.requires_grad and other.value > 0:
             yield Average(Weight(other.key))
-    yield from (Average(), Average(Weight(node.key, counted=True)), Total(), Total(2), Constant())
+    yield from (Average(), Average(Weight(node.key, counted=True)), Total(), Total(2), Constant(), Share())
 
 
 def _counts(node: Node, whole: Trace) -> Iterator[Count]:

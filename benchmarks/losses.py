@@ -1,9 +1,7 @@
 """Time a training step with each way of merging a loss, beside a plain DDP loop, which merges none of them."""
 
 import argparse
-import io
 import random
-from contextlib import redirect_stdout
 from functools import partial
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -36,8 +34,8 @@ LOSSES = {
 
 
 def learnlite(options, shared_memory, work, model, data, device):
-    with TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
-        learn = Learner(DataBunch(loader(work, data)), model, path=folder, device=device, **options)
+    with TemporaryDirectory() as folder:
+        learn = Learner(DataBunch(loader(work, data)), model, path=folder, device=device, silent=True, **options)
         learn.to_distributed(shared_memory=shared_memory).fit(1)
 
 

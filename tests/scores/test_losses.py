@@ -294,6 +294,27 @@ def test_a_compiled_model_with_its_loss_inside_stays_one_graph():
     assert graphs == 1
 
 
+@pytest.mark.parametrize("compiled_steps", [range(6), range(3), range(3, 6)])
+def test_a_loss_that_is_compiled_on_one_rank_only(compiled_steps):
+    """As when one rank has reached the recompile limit, for a part of the fit or all of it."""
+
+    def loss(output, target):
+        return ce(output, target, ignore_index=0).sqrt() + output.square().mean().sqrt()
+
+    def job(rank):
+        compiled = torch.compile(loss, backend="eager", dynamic=True)
+
+        def compute_loss(model, batch):
+            is_compiled = rank == 1 and learn.current_run.state.iteration in compiled_steps
+            return (compiled if is_compiled else loss)(model(batch[0]), batch[1])
+
+        learn = learner(48, None, compute_loss=compute_loss)
+        learn.to_distributed().fit(1, 0.02)
+        return weights(learn.model)
+
+    close(launch(job, 2)[0], plain_loop(DataLoader(items(48), 8), lr=0.02, loss_func=loss)[0])
+
+
 def train_both_ways(build, bs=3, ranks=2):
     """`build(bs)` makes a learner. Its weights and losses on several ranks are those of one process."""
 

@@ -53,7 +53,7 @@ class Settlement:
     def settle(self, evaluation: Evaluation, counts: bool) -> Mean | Sum:
         """This rank's part of the whole batch's result. All ranks call this together. Raises `Unmergeable`."""
         calls = evaluation.chunks or [evaluation]
-        own = [Part(call.batch, self.trace(call)) for call in calls if call.declared is None]
+        own = self._parts(calls)
         parts = own if counts else []
         is_new = any(map(self._new_functions, calls))
         self.functions = set().union(self.functions or (), *(call.tracer.functions for call in calls if call.tracer))
@@ -62,9 +62,14 @@ class Settlement:
             if result := self._evaluate(self.formula, evaluation, parts, doubt):
                 return result
         recheck, self.formula = is_new or self._is_recheck_due(), None
-        anyone_counts, anyone_declared = self.world.any_of([counts, evaluation.declared is not None], "the loss")
+        flags = [counts, evaluation.declared is not None, not self.subject.with_sites]
+        anyone_counts, anyone_declared, anyone_compiled = self.world.any_of(flags, "the loss")
         if anyone_declared:
             return self._as_others_declared(evaluation)
+        if anyone_compiled and self.subject.with_sites:  # ranks can reach the recompile limit at different shapes
+            self.subject.with_sites = False
+            own = self._parts(calls)
+            parts = own if counts else []
         if not anyone_counts and evaluation.batch.counts:  # the step is skipped, but still has a loss
             parts = own
         self.situation, formulas = self.knowledge.formulas(parts, recheck)
@@ -76,6 +81,9 @@ class Settlement:
         if result is None:
             raise Unmergeable("it branches on a number of the whole batch")
         return result
+
+    def _parts(self, calls: Sequence[Evaluation]) -> list[Part]:
+        return [Part(call.batch, self.trace(call)) for call in calls if call.declared is None]
 
     def _as_others_declared(self, evaluation: Evaluation) -> Mean | Sum:
         """Some ranks said how their result merges. One that has nothing to count may have returned a plain zero."""

@@ -34,23 +34,24 @@ class Plan:
 
 
 def cut(
-    start: int, end: int, size: int, ranks: int, drop_last: bool, train: bool, keep_rows: bool = False
+    start: int, end: int, size: int, ranks: int, drop_last: bool, two_or_more: bool, keep_rows: bool = False
 ) -> np.ndarray:
     """The edges of batches of `size`, such that `ranks` in a row form one process's batch.
 
     A short last one is spread over the ranks, unless `keep_rows` ties each row of a batch to its rank.
+    With `two_or_more`, no rank gets a single item if that can be avoided: BatchNorm cannot train on one.
     """
     tail = (end - start) % (size * ranks)
     whole = np.arange(start, end - tail + 1, size)
     if drop_last or not tail:
         return whole
     if not keep_rows:
-        fewest = 2 if train and size > 1 else 1  # BatchNorm cannot train on one item
+        fewest = 2 if two_or_more and size > 1 else 1
         parts = min(ranks, max(1, tail // fewest))
         sizes = tail // parts + (np.arange(parts) < tail % parts)
         return np.append(whole, end - tail + np.cumsum(sizes))
     edges = np.append(np.arange(start, end, size), end)
-    if train and size > 1 and tail > 1 and tail % size == 1:
+    if two_or_more and size > 1 and tail > 1 and tail % size == 1:
         # To avoid a batch of one, the last two share their items, or merge.
         if size == 2:
             return np.delete(edges, -2)

@@ -28,6 +28,7 @@ class Shard:
         self.n_steps: int | None = None
         self.first_step = 0
         self.keep_rows = False  # the model carries state for each row of its batch
+        self.two_or_more = train  # items for each rank, where a short batch allows it
         self.anyone_idle = False  # in the current step
         self.keys: np.ndarray | None = None  # the dataset indices of the current batch, if known
 
@@ -167,7 +168,7 @@ class PlannedShard(Shard):
         if not self.size:
             return plans.Plan(drawn.keys, drawn.edges[drawn.edges >= start])
         edges = plans.cut(
-            start, len(drawn.keys), self.size, self.world.size, self.drops_last, self.train, self.keep_rows
+            start, len(drawn.keys), self.size, self.world.size, self.drops_last, self.two_or_more, self.keep_rows
         )
         return plans.Plan(drawn.keys, edges)
 

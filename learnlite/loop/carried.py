@@ -4,12 +4,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..base.torch_private import BatchNorm
 from ..data.batches import leaves
 
 
 def may_carry_state(model: nn.Module) -> bool:
     """Whether the model has a `reset` or a recurrent layer, and so may go on from one batch to the next."""
     return hasattr(model, "reset") or any(isinstance(m, nn.RNNBase | nn.RNNCellBase) for m in model.modules())
+
+
+def must_keep_every_row(model: nn.Module) -> bool:
+    """Whether a rank should rather have a batch of one item than take over rows whose state is on another rank."""
+    return hasattr(model, "reset") and not any(isinstance(m, BatchNorm) for m in model.modules())
 
 
 def carried_state(model: nn.Module) -> dict[tuple[str, str], Any]:

@@ -7,7 +7,7 @@ from ..data.bunch import Loader
 from ..data.plan import generators
 from ..data.shard import PlannedShard, Shard
 from ..data.stream import make_shard
-from .carried import may_carry_state
+from .carried import may_carry_state, must_keep_every_row
 from .position import Position
 from .strategy import Mismatch
 
@@ -46,6 +46,7 @@ class Loaders:
         """Shard any loader until the run ends. All ranks call this together."""
         shard = make_shard(loader, self.learn.world, self.learn.seed, train, keep_all)
         shard.keep_rows = may_carry_state(self.learn.bare_model)
+        shard.two_or_more = train and not must_keep_every_row(self.learn.bare_model)
         after_a_fit = self.learn.epochs_seen and not self.learn.optimizers.in_fit
         if after_a_fit and getattr(loader, "dataset", None) is self.learn.data.train_ds:
             shard.rewind()

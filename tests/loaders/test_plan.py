@@ -15,7 +15,7 @@ def test_each_index_once_and_equal_step_counts(case):
     draw = random.Random(case)
     ranks, size = draw.choice([1, 2, 3, 7, 64, 1000, 1024]), draw.randint(1, 6)
     n, drop_last = draw.randint(0, 3 * ranks * size + 2), draw.random() < 0.5
-    plan = plans.Plan(np.arange(n), plans.cut(0, n, size, ranks, drop_last, train=True))
+    plan = plans.Plan(np.arange(n), plans.cut(0, n, size, ranks, drop_last, two_or_more=True))
     spans = [list(plan.spans(rank, ranks)) for rank in range(ranks)]
     steps = plan.steps(ranks)
     assert steps == (n // (ranks * size) if drop_last else -(-n // (ranks * size)))

@@ -657,6 +657,23 @@ def test_a_model_that_carries_its_hidden_state():
     train_both_ways(lambda bs: learner(24, None, bs, Recurrent(), compute_loss=compute_loss), 4)
 
 
+def test_each_row_keeps_its_state_when_a_rank_is_left_with_one_item():
+    class Remembering(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net, self.before = net(), None
+
+        def forward(self, x):
+            output = self.net(x if self.before is None else x + self.before[: len(x)])
+            self.before = x
+            return output
+
+        def reset(self):
+            self.before = None
+
+    train_both_ways(lambda bs: learner(21, None, bs, Remembering()), 4)
+
+
 def test_one_process_takes_an_output_that_cannot_be_rebuilt():
     class Twice(list):
         def __init__(self, output):

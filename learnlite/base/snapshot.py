@@ -90,7 +90,8 @@ class Snapshot:
 
         for container, content in self._containers:
             if isinstance(container, dict | list):
-                for key, value in content.items() if isinstance(content, dict) else enumerate(content):
+                entries = content.items() if isinstance(content, dict) else enumerate(content)
+                for key, value in entries:
                     if (part := cut(value)) is not value:
                         container[key] = part
 

@@ -61,7 +61,9 @@ class Journal:
             return world.broadcast(state, what="the record of the fit so far")
 
         fit["parts"]["record"] = whole("shared")
-        for rank in range(world.size if same_ranks else 0):
+        if not same_ranks:
+            return
+        for rank in range(world.size):
             state = whole(str(rank))
             if rank == world.rank:
                 fit["ranks"][rank]["own record"] = state

@@ -156,7 +156,8 @@ class Pool:
             self._signal(self.signals.pop())
         talking = {m.connection: m for m in self.workers if m.connection and not m.connection.closed}
         starting = len(talking) < len(self.workers) and self.acceptor.is_alive()
-        for connection in wait(list(talking), 0.002 if starting else 0.05):
+        timeout = 0.002 if starting else 0.05  # a rank that has yet to connect cannot end this wait
+        for connection in wait(list(talking), timeout):
             try:
                 message = talking[connection].connection.recv()
             except BlockingIOError:  # it has stopped in the middle of a message

@@ -34,7 +34,8 @@ def _files(dataset: object, depth: int) -> Iterator[str | PurePath]:
         return
     held = {name: value for name, value in getattr(dataset, "__dict__", {}).items() if name in names}
     for _, value in sorted((code_of(dataset, ["__getitem__"]).values | held).items()):
-        for each in value[:MAX_FILES] if isinstance(value, list | tuple) else [value]:
+        candidates = value[:MAX_FILES] if isinstance(value, list | tuple) else [value]
+        for each in candidates:
             if isinstance(each, Dataset):
                 yield from _files(each, depth - 1)
             elif isinstance(each, str | PurePath):

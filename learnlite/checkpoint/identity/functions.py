@@ -84,7 +84,8 @@ def constructor_parameters(kind: type, libraries_only: bool = False) -> set[str]
 
 def _methods(owner: object, names: set[str], libraries: bool) -> list[FunctionType]:
     found = []
-    for base in (owner if isinstance(owner, type) else type(owner)).__mro__:
+    owner_class = owner if isinstance(owner, type) else type(owner)
+    for base in owner_class.__mro__:
         if base not in (Callback, nn.Module) and (libraries or is_users(base)):
             for name in sorted(names & vars(base).keys()):
                 member = vars(base)[name]

@@ -75,8 +75,10 @@ class Average:
         if not isinstance(total, Tensor):
             return ratio(total, weight)
         empty = weight == 0
-        nan_if_empty = torch.where(empty, math.nan, 0.0) if isinstance(empty, Tensor) else math.nan if empty else 0.0
-        return total / (weight + empty) + nan_if_empty
+        mean = total / (weight + empty)
+        if isinstance(empty, Tensor):
+            return mean + torch.where(empty, math.nan, 0.0)
+        return mean + (math.nan if empty else 0.0)
 
 
 @dataclass(frozen=True)

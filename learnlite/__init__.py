@@ -8,6 +8,7 @@ __version__ = "0.1.0"
 # Names load on first use, so that reading a history needs no torch. `__init__.pyi` shows them to type checkers.
 _NAMES = {
     "checkpoint.callback": "Checkpoint",
+    "callbacks.averaging": "EMA",
     "callbacks.gradients": "Accumulate ClipGrad",
     "callbacks.progress": "ShowGraph",
     "callbacks.tensorboard": "TensorBoard",

@@ -1,4 +1,5 @@
 from .base.world import World as World
+from .callbacks.averaging import EMA as EMA
 from .callbacks.gradients import Accumulate as Accumulate, ClipGrad as ClipGrad
 from .callbacks.progress import ShowGraph as ShowGraph
 from .callbacks.recorder import Recorder as Recorder

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..callbacks.averaging import ema_among
 from ..callbacks.trackers import Mode, Monitor, Tracker
 from ..history.locks import locked
 from .files import model_file, prepare_folder, read_file, restore, snapshot, write_file
@@ -39,11 +40,13 @@ class SaveBest(Tracker):
         value = self.monitor.read(self.learn) if exception is None else None
         if value is None or not self.monitor.improves(value):
             return
-        world, content = self.learn.world, snapshot(self.learn)
-        self.saved_by = mark = self.learn.current_run.record.run_id[:12]
-        if world.rank == 0:
-            write_file(self._path, {**content, "saved_by": mark}, _taking(self._path, mark))
-            _kept(self._path, mark).unlink(missing_ok=True)
+        world, run = self.learn.world, self.learn.current_run
+        self.saved_by = mark = run.record.run_id[:12]
+        with ema_among(run.events.callbacks).applied():  # the weights that were scored
+            content = snapshot(self.learn)
+            if world.rank == 0:
+                write_file(self._path, {**content, "saved_by": mark}, _taking(self._path, mark))
+                _kept(self._path, mark).unlink(missing_ok=True)
         world.barrier("rank 0 to save the best model")
 
     def on_train_end(self, exception: BaseException | None, **_: object) -> None:

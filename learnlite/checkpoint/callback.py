@@ -12,6 +12,7 @@ from typing import Any
 
 from ..base.output import say
 from ..base.signals import handling
+from ..callbacks.averaging import ema_among
 from ..loop.callback import Callback
 from ..loop.groups import LearningRate
 from ..loop.strategy import Mismatch
@@ -75,7 +76,8 @@ class Checkpoint(Callback):
         due = train and self.every_steps and self.updates % self.every_steps == 0
         terminated = self.learn.world.union(self.terminated, "Checkpoint, which every rank needs")
         if due or terminated:
-            with self.learn.optimizers.evaluating():
+            ema = ema_among(self.learn.current_run.events.callbacks)
+            with ema.applied(False), self.learn.optimizers.evaluating():  # a signal may come during validation
                 self._save()
         if terminated:
             self.learn.world.barrier("rank 0 to write the checkpoint")

@@ -13,6 +13,7 @@ from typing import IO, TYPE_CHECKING, Any
 import torch
 
 from ..base.world import World
+from ..callbacks.averaging import ema_among
 from ..history.locks import abandoned, process_tag
 from ..loop.strategy import Mismatch, Strategy
 from .migrate import from_format_1
@@ -74,6 +75,8 @@ def restore(learn: "Learner", content: dict[str, Any], source: Path, with_opt: b
         _strategy(learn).load_state_dict(content)
     except Mismatch as error:
         raise ValueError(f"{source} {error}.") from None
+    if learn.at_work:  # between runs, an `EMA` notices new weights itself
+        ema_among(learn.current_run.events.callbacks).reset()
     if with_opt and "opt_names" in content:  # fastai v1 groups its optimizer's parameters differently
         try:
             learn.optimizers.load_state_dict(content)

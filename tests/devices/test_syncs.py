@@ -7,7 +7,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import TensorDataset
 
-from learnlite import Accumulate, ClipGrad, accuracy
+from learnlite import EMA, Accumulate, ClipGrad, accuracy
 from learnlite.base.device import move
 from tests.gpus import StepSyncs, require_gpus
 from tests.support import close, items, learner, net
@@ -38,6 +38,10 @@ def test_nor_do_bf16_clipping_accumulation_batchnorm_and_a_counted_loss():
     options = {"model": net(nn.BatchNorm1d(5)).float(), "loss_func": nn.CrossEntropyLoss(torch.ones(3), ignore_index=0)}
     prepare = lambda learn: learn.to_bf16().to_distributed([0, 1], sync_bn=True)
     assert step_syncs(prepare, ClipGrad(1.0), Accumulate(2), **options) == [[], []]
+
+
+def test_nor_does_an_average_of_the_weights():
+    assert step_syncs(WAYS["two ranks"], EMA(), model=net(nn.BatchNorm1d(5)).float()) == [[], []]
 
 
 def test_fp16_makes_one_host_sync_a_step():

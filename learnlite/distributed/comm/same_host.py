@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ...base.world import World
-from .transport import RankFailure, Transport, pack, unpack
+from .transport import INLINE_BYTES, Combine, Payload, RankFailure, Transport, as_tensor, pack, unpack
 
 SLOT_BYTES = 2**20
 """Tensors pass through in pieces of this size, which stay in the cache. Each rank has two slots."""
@@ -46,7 +46,18 @@ class SameHost(Transport):
         self.views: dict[tuple[int, torch.dtype, int], tuple[Tensor, ...]] = {}
         _open.add(self)
 
+    def reduce(self, what: str, payload: Payload, combine: Combine) -> Payload:
+        # One host has few ranks, and one round among all of them is the quickest.
+        payloads: list[Payload] = []
+        for rank, (length, head) in enumerate(unpack(self.swap(pack(what, payload)))):
+            if length > INLINE_BYTES:
+                whole = bytearray(payload if rank == self.rank else length)
+                self.broadcast(as_tensor(whole), rank)
+            payloads.append(whole if length > INLINE_BYTES else head)
+        return combine(payloads)
+
     def swap(self, frame: bytes) -> list[bytes]:
+        """Every rank's frame. All frames have one length."""
         # The system calls also order memory: what a rank wrote before its frame, the others see after it.
         frames = [frame] * self.size
         try:

@@ -2,6 +2,7 @@
 
 import os
 import struct
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from datetime import timedelta
 from time import perf_counter
@@ -12,13 +13,18 @@ from torch import Tensor
 
 INLINE_BYTES = 152
 _FRAME = struct.Struct(f"<96sq{INLINE_BYTES}s")
+_OUT_OF_STEP = "\x01"  # what a set of ranks waits for, once two of them are found to disagree
+
+Payload = bytes | bytearray
+Combine = Callable[[Sequence[Payload]], Payload]
+"""Makes one payload from those of consecutive ranks. It may be given its own results again."""
 
 
 class RankFailure(RuntimeError):
     """Another rank raised, died or did not answer in time."""
 
 
-def pack(what: str, payload: bytes) -> bytes:
+def pack(what: str, payload: Payload) -> bytes:
     """A frame: what this rank waits for, and a payload's length and beginning."""
     return _FRAME.pack(what.encode(), len(payload), payload)
 
@@ -28,12 +34,16 @@ def unpack(frames: list[bytes]) -> list[tuple[int, bytes]]:
     ranks = [_FRAME.unpack(frame) for frame in frames]
     for rank, (what, _, _) in enumerate(ranks):
         if what != ranks[0][0]:
-            first, other = (text.rstrip(b"\0").decode(errors="replace") for text in (ranks[0][0], what))
             raise RuntimeError(
-                f"The ranks are out of step: rank 0 waits for {first}, and rank {rank} for {other}. All must "
-                "train the same layers and make the same collective calls; for work on one rank, pass local=True."
+                f"The ranks are out of step: rank 0 waits for {_text(ranks[0][0])}, and rank {rank} for {_text(what)}. "
+                "All must train the same layers and make the same collective calls; for work on one rank, pass "
+                "local=True."
             )
     return [(length, head[:length]) for _, length, head in ranks]
+
+
+def _text(field: bytes) -> str:
+    return field.rstrip(b"\0").decode(errors="replace")
 
 
 def new_gloo_group(timeout: float) -> dist.ProcessGroup:
@@ -57,23 +67,20 @@ class Transport:
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group, self.rank, self.size = group, group.rank(), group.size()
+        self.paired = 2 * self.size - 2 ** self.size.bit_length()  # so that a power of two is left
+        self.partners = _partners(self.rank, self.size, self.paired)
+        self.outgoing, self.incoming = bytearray(_FRAME.size), bytearray(_FRAME.size)
+        self.frame_tensors = [as_tensor(self.outgoing)], [as_tensor(self.incoming)]
 
-    def swap(self, frame: bytes) -> list[bytes]:
-        """Every rank's frame. All frames have one length."""
-        # Gloo's own gather goes through a worker thread, and takes a round per rank.
-        # Here row `i` is the frame of rank `rank + i`, and each round doubles the rows known.
-        rows = torch.frombuffer(bytearray(frame * self.size), dtype=torch.uint8).view(self.size, -1)
+    def reduce(self, what: str, payload: Payload, combine: Combine) -> Payload:
+        """All ranks' payloads combined in rank order, the same on each, provided that all wait for `what`."""
         began = perf_counter()
-        known = 1
-        while known < self.size:
-            new = min(known, self.size - known)
-            receiving = self.group.recv([rows[known : known + new]], (self.rank + known) % self.size, 0)
-            self.group.send([rows[:new]], (self.rank - known) % self.size, 0).wait()
-            receiving.wait()
-            known += new
+        agreed, result = self._reduce_in_rounds(what, payload, combine)
+        if agreed == _OUT_OF_STEP:  # every rank knows it by now, and they find out who differs
+            _, frames = self._reduce_in_rounds("", pack(what, b""), b"".join)
+            unpack([bytes(frames[i : i + _FRAME.size]) for i in range(0, len(frames), _FRAME.size)])
         self.waited += perf_counter() - began
-        frames = [row.tobytes() for row in rows.numpy()]
-        return frames[-self.rank :] + frames[: -self.rank]
+        return result
 
     def broadcast(self, flat: Tensor, source: int) -> None:
         """Overwrite a flat tensor with that of `source`."""
@@ -92,3 +99,50 @@ class Transport:
 
     def close(self) -> None:
         """Free what the transport holds."""
+
+    def _reduce_in_rounds(self, what: str, payload: Payload, combine: Combine) -> tuple[str, Payload]:
+        """Recursive doubling. Gloo's own collectives go through a worker thread, and cannot tell a mismatch."""
+        for peer in self.partners:
+            same, theirs = self._trade(peer, what, payload)
+            if same and what != _OUT_OF_STEP:
+                payload = combine([payload, theirs] if self.rank < peer else [theirs, payload])
+            else:
+                what, payload = _OUT_OF_STEP, b""
+        if self.rank >= self.paired:
+            return what, payload
+        if self.rank % 2:
+            same, payload = self._trade(self.rank - 1, what, b"")
+            return what if same else _OUT_OF_STEP, payload
+        self._trade(self.rank + 1, what, payload)
+        return what, payload
+
+    def _trade(self, peer: int, what: str, payload: Payload) -> tuple[bool, Payload]:
+        """Whether `peer` waits for the same thing, and its payload. One too long for the frame follows it."""
+        self.outgoing[:] = pack(what, payload)
+        receiving = self.group.recv(self.frame_tensors[1], peer, 0)
+        self.group.send(self.frame_tensors[0], peer, 0).wait()
+        receiving.wait()
+        their_what, length, head = _FRAME.unpack(self.incoming)
+        theirs, pending = head[:length], []
+        if length > INLINE_BYTES:
+            theirs = bytearray(length)
+            pending.append(self.group.recv([as_tensor(theirs)], peer, 0))
+        if len(payload) > INLINE_BYTES:
+            pending.append(self.group.send([as_tensor(bytearray(payload))], peer, 0))
+        for each in pending:
+            each.wait()
+        return self.outgoing.startswith(their_what), theirs
+
+
+def _partners(rank: int, size: int, paired: int) -> list[int]:
+    """Whom `rank` trades with in each round. The lowest `paired` ranks form pairs, whose even rank goes on."""
+    first = [rank ^ 1] if rank < paired else []
+    going_on = [*range(0, paired, 2), *range(paired, size)]
+    if rank not in going_on:
+        return first
+    return first + [going_on[going_on.index(rank) ^ (1 << bit)] for bit in range(size.bit_length() - 1)]
+
+
+def as_tensor(buffer: bytearray) -> Tensor:
+    """The same memory."""
+    return torch.frombuffer(buffer, dtype=torch.uint8)

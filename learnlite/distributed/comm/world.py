@@ -1,5 +1,6 @@
 """The world of a process group."""
 
+import io
 import os
 import pickle
 import socket
@@ -7,6 +8,8 @@ import traceback
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial, reduce
+from operator import add, or_
 from typing import Any, TypeVar
 
 import torch
@@ -19,7 +22,7 @@ from ...base.world import NeedsOtherRanks, Number, World
 from . import same_host
 from .device_link import DeviceLink, default_backend_for
 from .messages import as_bytes, dumps
-from .transport import INLINE_BYTES, RankFailure, Transport, new_gloo_group, pack, unpack
+from .transport import Combine, Payload, RankFailure, Transport, new_gloo_group
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT = 1800.0
@@ -71,25 +74,22 @@ class GroupWorld(World):
         if isinstance(value, Tensor):
             with unwatched():  # the trace of a loss must be the same as where the loss is rehearsed alone
                 return _Sum.apply(value, self, self.standing_in)
-        parts = self.gather(value * 0 if self.standing_in else value, "world.sum")
-        return sum(parts[1:], parts[0])
+        return pickle.loads(self._reduce(dumps(value * 0 if self.standing_in else value), "world.sum", _add_objects))
 
     def gather(self, value: T, what: str = "world.gather") -> list[T]:
-        return [pickle.loads(payload) for payload in self._exchange(dumps(value), what)]
+        pickles = io.BytesIO(self._reduce(dumps(value), what, b"".join))
+        return [pickle.load(pickles) for _ in range(self.size)]
 
     def broadcast(self, value: T, source: int = 0, what: str = "world.broadcast") -> T:
-        payloads = self._exchange(dumps(value) if self.rank == source else b"", what)
-        return value if self.rank == source else pickle.loads(payloads[source])
+        payload = self._reduce(dumps(value) if self.rank == source else b"", what, partial(max, key=len))
+        return value if self.rank == source else pickle.loads(payload)
 
     def union(self, bits: int, what: str) -> int:
-        for payload in self._exchange(bits.to_bytes((bits.bit_length() + 7) // 8), what):
-            bits |= int.from_bytes(payload)
-        return bits
+        return int.from_bytes(self._reduce(_bit_field(bits), what, _unite_bits))
 
     def sum_numbers(self, amounts: Sequence[Number], what: str, on_host: int = 1) -> Sequence[Number]:
         floats: Any = amounts[:on_host] if self.keeps_numbers_on_device else amounts
-        ranks = [array("d", payload) for payload in self._exchange(array("d", floats).tobytes(), what)]
-        totals: list[Number] = [sum(column) for column in zip(*ranks)]
+        totals: list[Number] = list(array("d", self._reduce(array("d", floats).tobytes(), what, _add_floats)))
         if len(totals) < len(amounts):
             rest = [
                 x if isinstance(x, Tensor) else torch.full((), x, dtype=torch.float64, device=self.device)
@@ -155,16 +155,26 @@ class GroupWorld(World):
             raise RankFailure(f"The ranks cannot meet for {what}: the fit has failed.")
         self.waiting_for = what
 
-    def _exchange(self, payload: bytes, what: str) -> list[Any]:
-        """Every rank's payload. One frame does it, unless a payload is too long for it."""
+    def _reduce(self, payload: bytes, what: str, combine: Combine) -> Payload:
         self._begin(what)
-        payloads: list[Any] = []
-        for rank, (length, head) in enumerate(unpack(self.transport.swap(pack(what, payload)))):
-            if length > INLINE_BYTES:
-                whole = bytearray(payload if rank == self.rank else length)
-                self.transport.broadcast(torch.frombuffer(whole, dtype=torch.uint8), rank)
-            payloads.append(whole if length > INLINE_BYTES else head)
-        return payloads
+        return self.transport.reduce(what, payload, combine)
+
+
+def _bit_field(bits: int) -> bytes:
+    return bits.to_bytes((bits.bit_length() + 7) // 8)
+
+
+def _unite_bits(payloads: Sequence[Payload]) -> bytes:
+    return _bit_field(reduce(or_, map(int.from_bytes, payloads)))
+
+
+def _add_floats(payloads: Sequence[Payload]) -> bytes:
+    columns = zip(*[array("d", payload) for payload in payloads])
+    return array("d", map(sum, columns)).tobytes()
+
+
+def _add_objects(payloads: Sequence[Payload]) -> bytes:
+    return dumps(reduce(add, map(pickle.loads, payloads)))
 
 
 class _Sum(torch.autograd.Function):

@@ -208,8 +208,9 @@ class Merger:
 
     def _call_written_for_ddp(self, batch: Batch) -> Evaluation:
         """Such a loss expects the ranks' results to be averaged, and the ranks to have equal batches."""
-        sizes = self.world.gather(batch.items if batch.counts else 0, "the size of each rank's batch")
-        uneven = len(set(sizes)) > 1
+        size = batch.items if batch.counts else 0
+        items, squares = map(int, self.world.sum_numbers([size, size**2], "the size of each rank's batch", 2))
+        uneven = self.world.size * squares != items**2  # the sizes have a variance
         refusal = ValueError(
             f"{self.subject.name} talks to the other ranks itself ({self.collective}), which is wrong now that "
             "their batches differ in size. Use gather_batch(x) or learn.world.sum(x) in its place, pass "

@@ -60,6 +60,7 @@ class Learner:
     """Trains `model` on `data`, in one process or on many.
 
     - `opt_func`: a torch optimizer class or partial; `wd=None` leaves its own weight decay.
+    - `wd_bn_bias=False` spares biases and norm layers the decay.
     - `loss_func(output, target)`, or `compute_loss(model, batch)`, which returns the loss or `(loss, output, target)`.
     - `metrics`: functions `(output, target)` that give a batch mean, `WholeSet`s or torchmetrics objects.
     - `path`, `model_dir`: history goes under `path`, saved models and checkpoints under `path/model_dir`.
@@ -80,6 +81,7 @@ class Learner:
         metrics: Any = None,
         *,
         wd: float | None = None,
+        wd_bn_bias: bool = True,
         path: str | Path = ".",
         model_dir: str | Path = "models",
         callbacks: Callbacks = None,
@@ -99,6 +101,7 @@ class Learner:
         self.data, self.model, self.opt_func, self.loss_func = data, model, opt_func, loss_func
         self.metrics: list[Any] = [metrics] if callable(metrics) else list(listify(metrics))
         self.wd, self.path, self.model_dir = wd, Path(path).expanduser(), model_dir
+        self.wd_bn_bias = wd_bn_bias
         self.callbacks: list[Callback] = list(listify(callbacks))
         self.callback_fns: list[Callable[..., Callback]] = list(listify(callback_fns))
         self.compute_loss, self.step, self.silent = compute_loss, step, silent

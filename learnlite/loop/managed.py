@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from . import fused
 from .gradients import Gradients
-from .groups import parameters_of
+from .groups import LearningRate, parameters_of, spread_rates
 from .modes import Modes
 
 SCHEDULED = ("lr", "momentum", "betas")
@@ -25,6 +25,17 @@ class ManagedOptimizer:
         self.scaler: torch.GradScaler | None = None  # kept from one fp16 fit to the next
         self.own_decay: dict[int, float] = {}  # what a fit's `wd` has replaced
         self.unscheduled: dict[int, dict[str, Any]] = {}  # what a schedule has replaced
+        self.spared: list[int] = []  # the groups of biases and norms that `wd_bn_bias=False` has set apart
+        self.followers: list[int] = []  # those of them that are in one layer group with the group before
+
+    def set_rates(self, lr: LearningRate, scale: float) -> None:
+        """Give each group the rate of its layer group."""
+        groups = self.opt.param_groups
+        rates = spread_rates(lr, len(groups) - len(self.followers))
+        for index in self.followers:
+            rates.insert(index, rates[index - 1])
+        for group, rate in zip(groups, rates):
+            group["lr"] = rate * scale
 
     def set_decay(self, wd: float | None, by_kind: Collection[int] = ()) -> None:
         """Use `wd`, or with None the optimizer's own. A group that was set apart to have no decay keeps none."""
@@ -35,7 +46,7 @@ class ManagedOptimizer:
         groups = self.opt.param_groups
         own = [self.own_decay.pop(index, group.get("weight_decay", 0.0)) for index, group in enumerate(groups)]
         for index, group in enumerate(groups):
-            spared = not own[index] and (any(own) or index in by_kind)
+            spared = index in self.spared or (not own[index] and (any(own) or index in by_kind))
             if wd is None or spared:
                 group["weight_decay"] = own[index]
             else:
@@ -90,6 +101,8 @@ class ManagedOptimizer:
 
     def step(self, closure: Callable[[], object] | None) -> None:
         """Update the weights."""
+        for index in self.spared:  # a schedule of the decay writes to every group
+            self.opt.param_groups[index]["weight_decay"] = 0.0
         if self.may_fuse and self.opt.defaults["fused"]:
             fused.step(self.opt, closure)
         else:

@@ -4,6 +4,7 @@ import inspect
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from torch.optim import Optimizer
 
 from ..base.swapping import swapped
 from . import fused
+from .decay import sparing
 from .gradients import Gradients
 from .groups import Layers, LearningRate, groups_by_kind, parameters_of, split_parameters, spread_rates
 from .managed import ManagedOptimizer
@@ -30,6 +32,7 @@ class Optimizers:
         self.learn = learn
         self.made: list[ManagedOptimizer] = []
         self.made_for: Sequence[Turn] = ()
+        self.made_decaying_all = True  # the learner's `wd_bn_bias` at that time
         self.assigned = False  # the user made the optimizer, so it is never replaced
         self.split_at: Layers = []
         self.accumulate = 1  # batches per update
@@ -109,10 +112,18 @@ class Optimizers:
         turns = self._turns()
         wanted = [p for turn in turns for p in turn.parameters()] or self.learn.model.parameters()
         outdated = list(turns) != list(self.made_for) or not set(wanted) <= set(self.parameters())
+        if self.assigned and not self.learn.wd_bn_bias:
+            raise ValueError(
+                "wd_bn_bias=False cannot regroup an optimizer that was assigned. Set learn.opt = None, or leave "
+                "wd_bn_bias out and give your optimizer a group with weight_decay=0."
+            )
+        if self.made and self.made_decaying_all != self.learn.wd_bn_bias and not self.assigned:
+            self.split(self.split_at)  # the same layers, grouped anew
+            outdated |= bool(turns)
         if outdated and not self.assigned:
             self._make(lr)
         for each, scale in zip(self, [turn.lr_scale for turn in turns] or [1.0]):
-            groups, by_kind = each.opt.param_groups, self._groups_by_kind(each.opt)
+            groups, by_kind = each.opt.param_groups, self._groups_by_kind(each)
             if by_kind and isinstance(lr, slice):
                 raise ValueError(
                     f"lr={lr} spreads rates from the first layers to the last, but group {min(by_kind)} of this "
@@ -120,8 +131,7 @@ class Optimizers:
                     f"Pass one rate, or a list with a rate for each of its {len(groups)} groups."
                 )
             if lr is not None:
-                for group, rate in zip(groups, spread_rates(lr, len(groups))):
-                    group["lr"] = rate * scale
+                each.set_rates(lr, scale)
             each.set_decay(wd, by_kind)
         self._warn_of_untrained_loss()
 
@@ -171,7 +181,12 @@ class Optimizers:
             "other_opts": others,
             "opt_names": [type(each.opt).__name__ for each in self.made],
             "opt_notes": [
-                {"own_decay": each.own_decay, "unscheduled": each.unscheduled, "wrapped": each.wrapped_states()}
+                {
+                    "own_decay": each.own_decay,
+                    "unscheduled": each.unscheduled,
+                    "wrapped": each.wrapped_states(),
+                    "spared": each.spared,
+                }
                 for each in self.made
             ],
             "scalers": [scaler.state_dict() for scaler in self._scalers()],
@@ -182,6 +197,8 @@ class Optimizers:
         saved_opts = [state["opt"], *state["other_opts"]]
         for each, name, saved, notes in zip(self, state["opt_names"], saved_opts, state["opt_notes"]):
             groups = each.opt.param_groups  # a wrapper such as Lookahead may save them under a key of its own
+            if notes.get("spared", []) != each.spared:
+                raise Mismatch(f"holds {name} state for another wd_bn_bias or other layer groups")
             if name != type(each.opt).__name__ or _sizes(groups) != _sizes(saved.get("param_groups", groups)):
                 raise Mismatch(f"holds {name} state that does not fit this optimizer and its layer groups")
             scheduled = bool(each.unscheduled)
@@ -198,11 +215,11 @@ class Optimizers:
     def _turns(self) -> Sequence[Turn]:
         return self.learn.step.turns if isinstance(self.learn.step, Alternating) else ()
 
-    def _groups_by_kind(self, opt: Optimizer) -> set[int]:
-        """The groups that `split` has made are layer groups, whatever they hold."""
-        if len(opt.param_groups) == 1 or (self.split_at and not self.assigned):
+    def _groups_by_kind(self, each: ManagedOptimizer) -> set[int]:
+        """The groups that `split` or `wd_bn_bias` has made follow the layer groups, whatever they hold."""
+        if len(each.opt.param_groups) == 1 or each.spared or (self.split_at and not self.assigned):
             return set()
-        return groups_by_kind(self.learn.bare_model, opt)
+        return groups_by_kind(self.learn.bare_model, each.opt)
 
     def _make(self, lr: LearningRate) -> None:
         """Make the optimizers for the model as it is now, keeping the state of earlier ones."""
@@ -211,15 +228,22 @@ class Optimizers:
         if not groups:
             raise ValueError("The model has no parameters to train.")
         if turns:
-            opts = [_new_optimizer(turn.opt_func or self.learn.opt_func, [turn.parameters()], lr) for turn in turns]
+            made = [self._make_one(turn.opt_func or self.learn.opt_func, [turn.parameters()], lr) for turn in turns]
         else:
-            opts = [_new_optimizer(self.learn.opt_func, groups, lr)]
-        made = [ManagedOptimizer(opt, fused.is_left_open(opt)) for opt in opts]
+            made = [self._make_one(self.learn.opt_func, groups, lr)]
         for new, old in zip(made, self.made):
             new.scaler = old.scaler
             if type(new.opt) is type(old.opt):
                 new.opt.state.update({p: old.opt.state[p] for p in parameters_of(new.opt) if p in old.opt.state})
         self.made, self.made_for, self.assigned = made, turns, False
+        self.made_decaying_all = self.learn.wd_bn_bias
+
+    def _make_one(self, opt_func: OptFunc, groups: list[list[nn.Parameter]], lr: LearningRate) -> ManagedOptimizer:
+        make = partial(_new_optimizer, opt_func, lr, len(groups))
+        if not self.learn.wd_bn_bias:
+            return sparing(make, groups, self.learn.bare_model)
+        opt = make(list(groups[0]) if len(groups) == 1 else [{"params": list(group)} for group in groups])
+        return ManagedOptimizer(opt, fused.is_left_open(opt))
 
     def _scalers(self) -> list[torch.GradScaler]:
         """One per optimizer with fp16, and none otherwise."""
@@ -246,15 +270,12 @@ class Optimizers:
             )
 
 
-def _new_optimizer(opt_func: OptFunc, groups: Sequence[Sequence[nn.Parameter]], lr: LearningRate) -> Optimizer:
+def _new_optimizer(opt_func: OptFunc, lr: LearningRate, layer_groups: int, parameters: list[Any]) -> Optimizer:
     options = {}
     rate = inspect.signature(opt_func).parameters.get("lr")
     if rate and rate.default is rate.empty:
-        options["lr"] = spread_rates(1e-3 if lr is None else lr, len(groups))[-1]
-    if len(groups) == 1:
-        opt = opt_func(list(groups[0]), **options)
-    else:
-        opt = opt_func([{"params": list(group)} for group in groups], **options)
+        options["lr"] = spread_rates(1e-3 if lr is None else lr, layer_groups)[-1]
+    opt = opt_func(parameters, **options)
     if not isinstance(opt, Optimizer):
         raise TypeError(f"opt_func must make a torch optimizer, but made {type(opt).__name__}.")
     return opt

@@ -22,6 +22,7 @@ from .callbacks.recorder import Recorder
 from .callbacks.schedules import OneCycle
 from .checkpoint import files
 from .checkpoint.callback import Checkpoint
+from .checkpoint.frozen import note_initial_weights
 from .checkpoint.identity.job import Described
 from .data.bunch import DataBunch, Loader, check_loader
 from .data.shard import Shard
@@ -54,6 +55,7 @@ class Bookkeeping:
     fits_done: int = 0
     checkpoint_run: str | None = None
     described: Described | None = None
+    initial_weights: dict[str, str | None] | None = None  # their fingerprints, for `frozen=False`
 
 
 class Learner:
@@ -333,11 +335,14 @@ class Learner:
         """Make every layer trainable."""
         return self.freeze_to(0)
 
-    def save(self, name: str | Path, with_opt: bool = True) -> Path:
-        """Write the weights and the optimizer's state to `path/model_dir/name.pth`. Only rank 0 writes."""
+    def save(self, name: str | Path, with_opt: bool = True, *, frozen: bool = True) -> Path:
+        """Write the weights and the optimizer's state to `path/model_dir/name.pth`. Only rank 0 writes.
+
+        `frozen=False` leaves out frozen weights that no fit has changed; `load` then checks that it finds the same.
+        """
         path = files.model_file(self, name)
         with self.optimizers.evaluating():
-            write = partial(files.write_file, path, files.snapshot(self, with_opt))
+            write = partial(files.write_file, path, files.snapshot(self, with_opt, frozen))
             trainer = trainer_among(self._attached())
             if isinstance(trainer, DistributedTrainer) and group.num_distrib() > 1:
                 trainer.join()
@@ -375,6 +380,7 @@ class Learner:
 
     def _fit(self, epochs: int, lr: LearningRate, wd: float | None, callbacks: list[Callback]) -> None:
         with self._new_run(State(Kind.FIT, epochs), callbacks) as run:
+            note_initial_weights(run.strategy)
             self.optimizers.configure(lr, wd)
             run.strategy.bind_optimizers()
             with run.active():

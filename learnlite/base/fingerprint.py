@@ -11,9 +11,10 @@ ROW = 1021
 
 def fingerprint(tensor: Tensor) -> str:
     """The type, the shape and a checksum of every bit, alike on all devices. Sums by row and column notice order."""
-    data = tensor.detach().to_dense().contiguous().view(-1).view(torch.uint8)
-    if data.storage_offset() % 4:
-        data = data.clone()
+    flat = tensor.detach().to_dense().resolve_conj().reshape(-1)
+    if flat.stride(0) != 1 or flat.storage_offset() * flat.itemsize % 4:
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    data = flat.view(torch.uint8)
     whole = len(data) - len(data) % (4 * ROW)
     sums = []
     if whole:

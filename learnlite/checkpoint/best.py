@@ -18,16 +18,22 @@ from .files import model_file, prepare_folder, read_file, restore, snapshot, wri
 class SaveBest(Tracker):
     """Save under `name` whenever `monitor` is the fit's best so far. `load_at_end` ends the fit on those weights.
 
-    A file of that name from another fit is kept, with a suffix.
+    A file of that name from another fit is kept, with a suffix. `frozen=False` leaves out frozen weights.
     """
 
     changes_training = True
 
     def __init__(
-        self, monitor: str = "valid_loss", mode: Mode = "auto", name: str = "best", load_at_end: bool = False
+        self,
+        monitor: str = "valid_loss",
+        mode: Mode = "auto",
+        name: str = "best",
+        load_at_end: bool = False,
+        *,
+        frozen: bool = True,
     ) -> None:
         super().__init__(Monitor(monitor, mode))
-        self.name, self.load_at_end = name, load_at_end
+        self.name, self.load_at_end, self.with_frozen = name, load_at_end, frozen
         self.saved_by: str | None = None  # the mark in the file that holds this fit's best
 
     def on_train_begin(self, **_: object) -> None:
@@ -43,7 +49,7 @@ class SaveBest(Tracker):
         world, run = self.learn.world, self.learn.current_run
         self.saved_by = mark = run.record.run_id[:12]
         with ema_among(run.events.callbacks).applied():  # the weights that were scored
-            content = snapshot(self.learn)
+            content = snapshot(self.learn, frozen=self.with_frozen)
             if world.rank == 0:
                 write_file(self._path, {**content, "saved_by": mark}, _taking(self._path, mark))
                 _kept(self._path, mark).unlink(missing_ok=True)

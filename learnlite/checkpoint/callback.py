@@ -19,6 +19,7 @@ from ..loop.strategy import Mismatch
 from .choice import Choice, Chooser
 from .content import capture, require_loadable_callbacks, states_for
 from .files import read_everywhere, remove_partial_files, write_file
+from .frozen import with_frozen, without_frozen
 from .identity import format_1
 from .identity.callbacks import changes_training
 from .identity.job import Described, continued, describe, describe_settings
@@ -30,15 +31,16 @@ class Checkpoint(Callback):
     """Save all that `fit(..., resume=True)` needs: after each epoch, every `every_steps` updates, and on SIGTERM.
 
     The newest `keep` of a fit stay in `learn.path/model_dir/checkpoints/run-N/fit-N/`.
+    `frozen=False` leaves out frozen weights.
     """
 
     _order = 100  # last, so that it saves what the other callbacks have done
     _raises_flags = _in_lr_find = changes_training = False
 
-    def __init__(self, every_steps: int | None = None, keep: int = 3) -> None:
+    def __init__(self, every_steps: int | None = None, keep: int = 3, *, frozen: bool = True) -> None:
         if (every_steps is not None and every_steps < 1) or keep < 1:
             raise ValueError(f"every_steps and keep must be 1 or more; got {every_steps} and {keep}.")
-        self.every_steps, self.keep = every_steps, keep
+        self.every_steps, self.keep, self.with_frozen = every_steps, keep, frozen
         self.resume: bool | str = False
         self.lr: LearningRate = None
         self.wd: float | None = None
@@ -122,7 +124,10 @@ class Checkpoint(Callback):
         learn.bookkeeping.checkpoint_run, self._journal = self.folder.parent.name, Journal(self.folder)
         if source is None:
             return None
-        content = read_everywhere(world, source, content)
+        try:
+            content = with_frozen(run.strategy, read_everywhere(world, source, content))
+        except Mismatch as error:
+            raise ValueError(f"{source} {error}.") from None
         fit = content["fit"]
         self._journal.give_back(run, fit, source.parent)
         if extends and fit["parts"]["position"]["after"] == "fit":
@@ -190,7 +195,7 @@ class Checkpoint(Callback):
             kept = max(kept, 1)
             if path.exists() and not (before := path.with_stem(f"{path.stem}-epoch")).exists():
                 os.replace(path, before)
-        write_file(path, content)
+        write_file(path, content if self.with_frozen else without_frozen(run.strategy, content))
         if finished:
             home.write_label(self._job, finished=True)
         for stale in [each for each in home.files() if each < path][kept:]:

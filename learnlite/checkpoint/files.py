@@ -16,6 +16,7 @@ from ..base.world import World
 from ..callbacks.averaging import ema_among
 from ..history.locks import abandoned, process_tag
 from ..loop.strategy import Mismatch, Strategy
+from .frozen import PARTIAL_FORMAT, with_frozen, without_frozen
 from .migrate import from_format_1
 from .numpy_pickles import load_with_numpy
 from .plain import Unloadable, from_plain, to_plain
@@ -54,7 +55,7 @@ def remove_partial_files(folder: Path) -> None:
             path.unlink()
 
 
-def snapshot(learn: "Learner", with_opt: bool = True) -> dict[str, Any]:
+def snapshot(learn: "Learner", with_opt: bool = True, frozen: bool = True) -> dict[str, Any]:
     """The weights and the optimizers' state. The tensors are the live ones, not copies."""
     optimizers = learn.optimizers.state_dict() if with_opt else {}
     try:
@@ -62,7 +63,8 @@ def snapshot(learn: "Learner", with_opt: bool = True) -> dict[str, Any]:
     except Unloadable as error:  # which must not cost the weights
         warnings.warn(f"{error} Only the weights are saved.", stacklevel=3)
         optimizers = {}
-    return {"format_version": FORMAT_VERSION, **_strategy(learn).state_dict(), **optimizers}
+    content = {"format_version": FORMAT_VERSION, **_strategy(learn).state_dict(), **optimizers}
+    return content if frozen else without_frozen(_strategy(learn), content)
 
 
 def restore(learn: "Learner", content: dict[str, Any], source: Path, with_opt: bool = True) -> None:
@@ -72,7 +74,7 @@ def restore(learn: "Learner", content: dict[str, Any], source: Path, with_opt: b
     if not isinstance(content.get("loss_func", {}), Mapping):
         raise DamagedFile(f"{source} is damaged: its loss_func is no state dict.")
     try:
-        _strategy(learn).load_state_dict(content)
+        _strategy(learn).load_state_dict(with_frozen(_strategy(learn), content))
     except Mismatch as error:
         raise ValueError(f"{source} {error}.") from None
     if learn.at_work:  # between runs, an `EMA` notices new weights itself
@@ -148,7 +150,7 @@ def read_file(path: Path) -> dict[str, Any]:
     version = content.get("format_version", 0)
     if type(version) is not int:
         raise DamagedFile(f"{path} is damaged: its format_version is no whole number.")
-    if version > FORMAT_VERSION:
+    if version > PARTIAL_FORMAT:
         raise ValueError(f"{path} has the newer format version {version}. Upgrade learnlite.")
     with _reading(path, f"is damaged: it does not hold what format {version} does"):
         if version == 1:

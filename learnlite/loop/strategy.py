@@ -84,7 +84,7 @@ class Strategy:
     def state_dict(self) -> dict[str, Any]:
         """The whole weights of each module, under plain keys. The tensors are the live ones, not copies."""
         return {
-            name: {_plain(key): value for key, value in module.state_dict().items()}
+            name: {plain_key(key): value for key, value in module.state_dict().items()}
             for name, module in self.modules().items()
         }
 
@@ -111,15 +111,15 @@ def add_gradients(loss: Tensor, role: Role, parameters: Iterable[Tensor]) -> Non
             p.grad = grad
 
 
-def _plain(key: str) -> str:
+def plain_key(key: str) -> str:
     return key.replace("_orig_mod.", "")
 
 
 def _matched(module: nn.Module, saved: Mapping[str, Any]) -> dict[str, Any]:
     """`saved` under the module's own keys, whatever wrappers either had."""
     own = module.state_dict()
-    keys = {_plain(key): key for key in own}
-    saved = {_plain(str(key)): value for key, value in saved.items()}
+    keys = {plain_key(key): key for key in own}
+    saved = {plain_key(str(key)): value for key, value in saved.items()}
     if saved.keys() != keys.keys() and all(key.startswith("module.") for key in saved):
         saved = {key.removeprefix("module."): value for key, value in saved.items()}
     sized = [key for key in keys if key in saved and type(own[keys[key]]) is torch.Tensor]
@@ -129,12 +129,12 @@ def _matched(module: nn.Module, saved: Mapping[str, Any]) -> dict[str, Any]:
         "of another shape": [key for key in sized if own[keys[key]].shape != getattr(saved[key], "shape", None)],
     }
     if any(problems.values()):
-        listed = "; ".join(f"{kind}: {_first_few(names)}" for kind, names in problems.items() if names)
+        listed = "; ".join(f"{kind}: {first_few(names)}" for kind, names in problems.items() if names)
         raise Mismatch(f"does not fit this {type(module).__name__}. Keys {listed}")
     for key in keys:
         own[keys[key]] = saved[key]  # in the module's own dict, which carries its layers' versions
     return own
 
 
-def _first_few(names: list[str]) -> str:
+def first_few(names: list[str]) -> str:
     return ", ".join(names if len(names) <= 12 else [*names[:12], "…"])

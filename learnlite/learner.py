@@ -31,6 +31,7 @@ from .distributed.launch import group
 from .distributed.parallel import ParallelTrainer
 from .distributed.recorder import DistributedRecorder
 from .distributed.trainer import DistributedTrainer, GpuIds, Trainer, trainer_among
+from .history.settings import plain_hparams
 from .loop.callback import Callback
 from .loop.events import check_callback
 from .loop.groups import Layers, LearningRate
@@ -70,6 +71,7 @@ class Learner:
     - `step`: a `Step`, `ClosureStep` or `Alternating`; by default the one that suits the optimizer.
     - `seed`: fixes the item order and each rank's random numbers; by default drawn from torch's generator.
     - `device`: by default the model's GPU, else the current GPU, else the CPU. `silent`: no progress display.
+    - `hparams`: a dict, argparse `Namespace` or dataclass of your own settings, for the history and the loggers.
     """
 
     recorder: Recorder  # of the latest fit
@@ -93,6 +95,7 @@ class Learner:
         seed: int | None = None,
         device: str | int | torch.device | None = None,
         silent: bool = False,
+        hparams: object = None,
     ) -> None:
         if not isinstance(data, DataBunch):
             raise TypeError(f"data must be a DataBunch, not {type(data).__name__}: use DataBunch(train_dl, valid_dl).")
@@ -107,6 +110,7 @@ class Learner:
         self.callbacks: list[Callback] = list(listify(callbacks))
         self.callback_fns: list[Callable[..., Callback]] = list(listify(callback_fns))
         self.compute_loss, self.step, self.silent = compute_loss, step, silent
+        self.hparams = plain_hparams(hparams)
         self.seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else int(seed)
         self._world = World(default_device(model) if device is None else torch.device(device))
         self._run: Run | None = None

@@ -15,6 +15,7 @@ from ..loop.callback import LearnerCallback
 from ..loop.record import Record
 from ..scores.metrics import metric_name
 from ..scores.scoring import Score
+from .description import describe_fit
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -40,6 +41,7 @@ class Recorder(LearnerCallback):
         self.higher_is_better = {k: v for k, v in zip(self.score_names[1:], declared) if isinstance(v, bool)}
         self.record = Record()
         self.ranks = 1
+        self.description: dict[str, object] = {}  # the fit's settings
         self.status = "running"
         self.suggestion: float | None = None  # set by `lr_find`
         self._lists: dict[str, list[float]] = {"train/loss": [], "lr": []}
@@ -74,6 +76,7 @@ class Recorder(LearnerCallback):
         """The same as a `History`, with named columns."""
         merged = self.record.merged
         run = {
+            **self.description,
             "names": self.score_names,
             "world_size": self.ranks,
             "status": self.status,
@@ -103,7 +106,7 @@ class Recorder(LearnerCallback):
 
     def on_train_begin(self, **_: object) -> None:
         self.silent = self.silent or self.learn.world.rank != 0
-        self.ranks = self.learn.world.size
+        self.ranks, self.description = self.learn.world.size, describe_fit(self.learn)
 
     def on_epoch_begin(self, **_: object) -> None:
         run = self.learn.current_run

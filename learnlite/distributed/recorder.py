@@ -36,7 +36,7 @@ class DistributedRecorder(LearnerCallback):
         """Where the files go."""
         return Path(self.learn.path / Path(self.cache_dir).expanduser()).resolve()
 
-    def on_train_begin(self, n_epochs: int, **_: object) -> None:
+    def on_train_begin(self, **_: object) -> None:
         learn, world, recorder = self.learn, self.learn.world, self.learn.recorder
         record = recorder.record
         if learn.current_run.position.already_finished:
@@ -52,11 +52,7 @@ class DistributedRecorder(LearnerCallback):
             "world_size": world.size,
             "names": recorder.score_names,
             "higher_is_better": recorder.higher_is_better,
-            "epochs": n_epochs,
-            "seed": learn.seed,
-            "model": type(learn.bare_model).__name__,
-            "optimizer": type(learn.opt).__name__,
-            "batch_size": getattr(learn.data.train_dl, "batch_size", None),
+            **recorder.description,
             "device": world.device.type,
             "torch": str(torch.__version__),
         }

@@ -5,34 +5,43 @@ import csv
 import json
 import math
 import os
+import re
 import sys
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from .compare import earlier_runs, read_runs, result
 from .history import History
 from .read import read_history
+from .settings import differences
+from .table import aligned_table, duration_text, score_text, shortened
 
 
 def main(argv: list[str] | None = None, others: dict[str, str] | None = None) -> int:
     """Show or plot history folders. `others` are the caller's own subcommands, for the help text."""
     parser = argparse.ArgumentParser(prog="learnlite", description="Show or plot the history of a run.")
     commands = parser.add_subparsers(dest="command", required=True)
-    show = commands.add_parser("show", help="print the epoch table of a run")
-    show.add_argument("folder", metavar="DIR")
+    show = commands.add_parser("show", help="print the table of a run, or a line for each of several")
     form = show.add_mutually_exclusive_group()
     form.add_argument("--csv", action="store_true", help="as CSV")
     form.add_argument("--json", action="store_true", help="as JSON, with the run's description")
     plot = commands.add_parser("plot", help="plot a run, or compare several")
-    plot.add_argument("folders", metavar="DIR", nargs="+")
+    for command in show, plot:
+        command.add_argument("folders", metavar="DIR", nargs="+")
+        command.add_argument("--all", action="store_true", help="with each folder's earlier runs")
+    plot.add_argument("--label", dest="labels", metavar="TEXT", action="append", help="once for each run, in order")
     plot.add_argument("-o", "--output", metavar="FILE", default="history.png", help="default: %(default)s")
     plot.add_argument("--ranks", action="store_true", help="show the ranks of one run side by side")
     for name, text in (others or {}).items():
         commands.add_parser(name, help=text)
     args = parser.parse_args(argv)
     try:
-        if args.command == "show":
-            _show(args)
-        else:
+        if args.command == "plot":
             _plot(args)
+        elif args.all or len(args.folders) > 1:
+            _show_several(args)
+        else:
+            _show(args)
         sys.stdout.flush()
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -43,29 +52,68 @@ def main(argv: list[str] | None = None, others: dict[str, str] | None = None) ->
 
 
 def _show(args: argparse.Namespace) -> None:
-    history = read_history(args.folder, per_rank=False)
+    history = read_history(args.folders[0], per_rank=False)
     if args.json:
-        epochs = [{k: v if math.isfinite(v) else None for k, v in row.items()} for row in _rows(history)]
-        print(json.dumps({"run": history.run, "epochs": epochs}, indent=1))
+        print(json.dumps(_as_json(history), indent=1))
     elif args.csv:
-        # A spreadsheet would run a name that starts like a formula.
-        header = [f"'{name}" if name.startswith(tuple("=+-@\t\r")) else name for name in history]
-        csv.writer(sys.stdout, lineterminator="\n").writerows([header, *(row.values() for row in _rows(history))])
+        _write_csv({name: values.tolist() for name, values in history.columns.items()})
         if not history.finished:
             print(f"learnlite: {history.summary()}", file=sys.stderr)
     else:
         print(history)
+        if earlier := earlier_runs(args.folders[0]):
+            print(f"--all compares it with the {len(earlier)} earlier run(s) in this folder.")
 
 
-def _rows(history: History) -> list[dict[str, float]]:
-    columns = history.columns
-    return [dict(zip(columns, row)) for row in zip(*(values.tolist() for values in columns.values()))]
+def _show_several(args: argparse.Namespace) -> None:
+    """A line per run: the settings that differ, its results, and how it ended."""
+    runs = read_runs(args.folders, args.all, per_rank=False)
+    if args.json:
+        print(json.dumps([{"name": name, **_as_json(history)} for name, history in runs], indent=1))
+        return
+    histories = [history for _, history in runs]
+    scores = dict.fromkeys(name for history in histories for name in history.names)
+    results = dict(result(histories, name) for name in ["train_loss", *scores])
+    seconds = [float(history["time"].sum()) for history in histories]
+    names, statuses = [name for name, _ in runs], [history.run["status"] for history in histories]
+    settings = {
+        f"hparams.{name}" if name in ("run", "time", "status") else name: values
+        for name, values in differences([history.run for history in histories]).items()
+    }
+    if args.csv:
+        _write_csv({"run": names, **settings, **results, "time": seconds, "status": statuses})
+        return
+    texts = {name: list(map(shortened, values)) for name, values in settings.items()}
+    texts |= {name: list(map(score_text, values)) for name, values in results.items()}
+    print(aligned_table({"run": names, **texts, "time": list(map(duration_text, seconds)), "status": statuses}))
+
+
+def _as_json(history: History) -> dict[str, object]:
+    columns = {name: _numbers(values.tolist()) for name, values in history.columns.items()}
+    return {"run": history.run, "epochs": [dict(zip(columns, row)) for row in zip(*columns.values())]}
+
+
+def _numbers(values: Iterable[float]) -> list[float | None]:
+    return [value if math.isfinite(value) else None for value in values]
+
+
+def _write_csv(columns: Mapping[str, Sequence[object]]) -> None:
+    def cell(value: object) -> object:
+        # A spreadsheet would run text that starts like a formula.
+        formula = isinstance(value, str) and re.match(r"[=+@\t\r]|-(?!(\d[\d.]*(e[+-]\d+)?)?$)", value)
+        return f"'{value}" if formula else value
+
+    rows = [list(columns), *zip(*columns.values())]
+    csv.writer(sys.stdout, lineterminator="\n").writerows(map(cell, row) for row in rows)
 
 
 def _plot(args: argparse.Namespace) -> None:
     from .plots import plot_metrics, plot_ranks  # matplotlib would triple the time of `show`
 
-    if args.ranks and len(args.folders) > 1:
+    if not args.ranks:
+        figure = plot_metrics(args.folders, labels=args.labels, earlier=args.all)
+    elif args.all or len(args.folders) > 1:
         raise ValueError("--ranks takes one folder.")
-    figure = plot_ranks(args.folders[0]) if args.ranks else plot_metrics(args.folders)
+    else:
+        figure = plot_ranks(args.folders[0])
     figure.savefig(Path(args.output).expanduser())

@@ -2,22 +2,29 @@
 
 import html
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 
 def cells(row: Iterable[float]) -> list[str]:
     """An epoch's number, its scores and its seconds, as text."""
     epoch, *scores, seconds = row
-    return [f"{epoch:.0f}", *map(_score, scores), _duration(seconds)]
+    return [f"{epoch:.0f}", *map(score_text, scores), duration_text(seconds)]
 
 
-def _score(value: float) -> str:
+def shortened(text: str, width: int = 28) -> str:
+    """`text` without its middle, if it is longer than `width`."""
+    return text if len(text) <= width else f"{text[: width // 2 - 3]}...{text[-width // 2 :]}"
+
+
+def score_text(value: float) -> str:
+    """A loss or metric, in a width that varies little."""
     if math.isnan(value):
         return "-"
     return f"{value:.6f}" if value == 0 or 1e-4 <= abs(value) < 1e4 else f"{value:.3e}"
 
 
-def _duration(seconds: float) -> str:
+def duration_text(seconds: float) -> str:
+    """Seconds, or minutes and seconds."""
     if math.isnan(seconds):
         return "-"
     if seconds < 60:
@@ -35,6 +42,15 @@ def text_row(header: Sequence[str], row: Sequence[str]) -> str:
 def text_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """The header and all rows."""
     return "\n".join(text_row(header, row) for row in [header, *rows])
+
+
+def aligned_table(columns: Mapping[str, Sequence[str]]) -> str:
+    """Columns as wide as their content, the first aligned to the left."""
+    padded = []
+    for index, (name, texts) in enumerate(columns.items()):
+        width = max(map(len, [name, *texts]))
+        padded.append([text.rjust(width) if index else text.ljust(width) for text in (name, *texts)])
+    return "\n".join("  ".join(line) for line in zip(*padded))
 
 
 def html_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

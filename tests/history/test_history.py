@@ -147,8 +147,11 @@ def test_paths_and_names_stay_as_typed(monkeypatch, capsys):
     assert "&lt;b&gt;" in read_history("~/é $a_$ _run")._repr_html_()
     figure = plot_metrics(["~/é $a_$ _run", "_other"])
     figure.savefig("plot.png")
-    assert [ax.get_title() for ax in figure.axes[1:5]] == names[1:]
-    assert [text.get_text() for text in figure.axes[0].get_legend().get_texts()] == ["é $a_$ _run", "_other"]
+    assert [ax.get_title() for ax in figure.axes[1:6]] == names
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["world_size=2:  7", "world_size=1"]
+    figure = plot_metrics({"é $a_$ _run": "~/é $a_$ _run", "_other": "_other"})
+    figure.savefig("plot.png")
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["é $a_$ _run:  7", "_other"]
     assert main(["show", "~/é $a_$ _run", "--csv"]) == 0
     assert next(csv.reader(capsys.readouterr().out.splitlines()))[3:5] == ["$x_1$", "'=1+1"]
 

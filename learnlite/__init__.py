@@ -22,6 +22,7 @@ _NAMES = {
     "scores.merging.gathering": "gather_batch",
     "scores.metrics": "WholeSet accuracy error_rate mae perplexity rmse top_k_accuracy",
     "loop.steps": "Alternating ClosureStep Step Turn",
+    "base.caller": "in_caller",
     "base.world": "World",
     "distributed.launch.group": "broadcast num_distrib rank0_first rank_distrib setup_distrib teardown_distrib",
     "distributed.parallel": "ParallelTrainer",

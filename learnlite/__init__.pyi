@@ -1,3 +1,4 @@
+from .base.caller import in_caller as in_caller
 from .base.world import World as World
 from .callbacks.averaging import EMA as EMA
 from .callbacks.gradients import Accumulate as Accumulate, ClipGrad as ClipGrad

@@ -13,6 +13,7 @@ from ..base.signals import handling
 from ..distributed.comm.world import DEFAULT_TIMEOUT
 from ..distributed.launch import group
 from ..distributed.launch.launchers import LOOPBACK, Launch, require_groups
+from .calls import shared_objects
 from .environment import Environment
 from .pool import Pool
 from .rank import Task
@@ -100,6 +101,7 @@ def _run(
             ) from error
         kept = kept + serializer.code
         serializer.dump(kept)
+        pool.shared = shared_objects(mutable, kept)
         # NCCL refuses two ranks on one GPU.
         backend = "gloo" if None in gpus or len(set(gpus)) < len(gpus) else group.default_backend(gpu(0))
         shared = backend, Environment(), path, serializer.finish()

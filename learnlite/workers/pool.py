@@ -21,6 +21,7 @@ from ..distributed.comm.same_host import anonymous_file
 from ..distributed.comm.transport import RankFailure
 from ..history.locks import abandoned, process_tag
 from . import template
+from .calls import handle_call
 from .failure import Failure
 from .logs import handle_log
 from .rank import Contact, Task
@@ -91,6 +92,7 @@ class Pool:
         self.signals: list[int] = []  # received by the parent, and still to be passed on
         self.failed: list[Worker] = []  # in the order in which they failed or died
         self.warned: dict[Any, Any] = {}
+        self.shared: list[Any] = []  # what `in_caller`'s calls refer to
         self.polled = 0.0  # when the processes were last asked whether they live
         self.interrupted = False
         self.error: BaseException | None = None  # the parent's own, held back until the progress is in
@@ -200,6 +202,8 @@ class Pool:
             warnings.warn_explicit(*content, registry=self.warned)  # type: ignore[call-overload]
         elif kind == "log":
             handle_log(*content)
+        elif kind == "call":
+            handle_call(self.shared, self.stack, *content)
         elif kind == "show":
             show(*content)
         elif kind == "started":  # ranks that wait for it have their own timeout, and can say more

@@ -26,6 +26,7 @@ from ..callbacks import screen
 from ..distributed.launch import group
 from ..distributed.launch.launchers import Launch, loopback_interface
 from ..distributed.launch.rendezvous import meet
+from .calls import relay_calls, shared_objects
 from .environment import Environment
 from .failure import Failure
 from .logs import relay_logs
@@ -130,6 +131,8 @@ def serve(contact: Contact) -> NoReturn:
             signal.signal(signal.SIGINT, signal.default_int_handler)
             work, mutable, kept = _prepare(task, parent)
             relay_logs(task.environment.loggers, task.environment.logs_disabled_to, parent.send)
+            if mutable:  # under `launch`, rank 0 is the one that calls `fit`
+                relay_calls(shared_objects(mutable, kept), task.launch.rank, parent.send)
             result = work()
             signal.signal(signal.SIGINT, signal.SIG_IGN)
         except BaseException as error:

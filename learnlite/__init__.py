@@ -10,6 +10,7 @@ _NAMES = {
     "checkpoint.callback": "Checkpoint",
     "callbacks.averaging": "EMA",
     "callbacks.gradients": "Accumulate ClipGrad",
+    "callbacks.mixup": "MixUp",
     "callbacks.progress": "ShowGraph",
     "callbacks.tensorboard": "TensorBoard",
     "callbacks.recorder": "Recorder",

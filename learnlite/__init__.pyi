@@ -2,6 +2,7 @@ from .base.caller import in_caller as in_caller
 from .base.world import World as World
 from .callbacks.averaging import EMA as EMA
 from .callbacks.gradients import Accumulate as Accumulate, ClipGrad as ClipGrad
+from .callbacks.mixup import MixUp as MixUp
 from .callbacks.progress import ShowGraph as ShowGraph
 from .callbacks.recorder import Recorder as Recorder
 from .callbacks.schedules import Schedule as Schedule

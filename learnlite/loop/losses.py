@@ -59,6 +59,7 @@ class Losses:
     def __init__(self, run: "Run") -> None:
         self.run = run
         self.shard: Shard | None = None  # of the current pass
+        self.in_training: Callable[..., Any] | None = None  # what a callback has put in place of the `loss_func`
         self.metric_mergers: dict[int, Merger] = {}
         self._output_axes: list[list[int | None] | None] = []  # empty until they have been looked for
         self._given = Batch(None, 0)  # the latest whole batch
@@ -66,6 +67,13 @@ class Losses:
         self._mergers: dict[_Key, Merger] = {}
         self._surveys: dict[_Key, _Survey] = {}
         self._axes: list[int | None] | None = None  # of the current `loss_func`'s arguments
+
+    @property
+    def loss_func(self) -> Any:
+        """The learner's, unless a callback has another for this training batch."""
+        if self.run.state.train and self.in_training:
+            return self.in_training
+        return self.run.learn.loss_func
 
     def merger(self, fn: Callable[..., Any], of_batch: bool) -> Merger:
         """The merger of a `compute_loss`, which is `of_batch`, or of a `loss_func`."""
@@ -97,7 +105,7 @@ class Losses:
 
     def with_model(self) -> ComputeLoss | None:
         """The model and the `loss_func` as one loss, if that uses more of the model's work than its output's rows."""
-        loss_func = self.run.learn.loss_func
+        loss_func = self.loss_func
         if is_torch_loss(loss_func):
             self._axes = None
             return None
@@ -168,7 +176,7 @@ class Losses:
             state.last_output = output
             self.run.events.fire("on_loss_begin")
             output, target = state.last_output, state.last_target
-        return self.run.learn.loss_func(output, *spread(target))
+        return self.loss_func(output, *spread(target))
 
     def _survey(self, loss_func: Callable[..., Any]) -> _Survey:
         """The model runs on the batch, then on a part. The loss of the first output must not notice the second run."""

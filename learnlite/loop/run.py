@@ -209,7 +209,7 @@ class Run:
                 self._take_outputs(loss.rest)
         else:
             self._run_model()
-            merger = losses.merger(self.learn.loss_func, of_batch=False)
+            merger = losses.merger(losses.loss_func, of_batch=False)
             with self._computing():
                 loss = merger.call(losses.outputs())  # loss_func(output, target)
         state.last_loss = loss.value

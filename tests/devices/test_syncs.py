@@ -7,7 +7,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import TensorDataset
 
-from learnlite import EMA, Accumulate, ClipGrad, accuracy
+from learnlite import EMA, Accumulate, ClipGrad, MixUp, accuracy
 from learnlite.base.device import move
 from tests.gpus import StepSyncs, require_gpus
 from tests.support import close, items, learner, net
@@ -42,6 +42,11 @@ def test_nor_do_bf16_clipping_accumulation_batchnorm_and_a_counted_loss():
 
 def test_nor_does_an_average_of_the_weights():
     assert step_syncs(WAYS["two ranks"], EMA(), model=net(nn.BatchNorm1d(5)).float()) == [[], []]
+
+
+@pytest.mark.parametrize("loss_func", [nn.CrossEntropyLoss(torch.ones(3)), lambda o, t: F.cross_entropy(o, t) * 2])
+def test_nor_does_mixup(loss_func):
+    assert step_syncs(WAYS["two ranks"], MixUp(), loss_func=loss_func) == [[], []]
 
 
 def test_fp16_makes_one_host_sync_a_step():

@@ -37,7 +37,7 @@ from .loop.events import check_callback
 from .loop.groups import Layers, LearningRate
 from .loop.optimizers import Optimizers
 from .loop.run import Run
-from .loop.state import Kind, State
+from .loop.state import Kind, State, start_of_fit
 from .loop.steps import ComputeLoss, OptFunc, Step, first_loss
 from .loop.strategy import Strategy
 from .workers.learners import run_learner_on_workers, unpark_learner, with_patches
@@ -182,19 +182,23 @@ class Learner:
 
     def fit(
         self,
-        epochs: int,
+        epochs: int | None = None,
         lr: LearningRate = None,
         wd: float | None = None,
         callbacks: Callbacks = None,
         resume: bool | str = False,
+        *,
+        steps: int | None = None,
+        validate_every: int | None = None,
     ) -> None:
-        """Train for `epochs`. `lr` is a rate, a `slice` or a list over layer groups; `None` keeps the optimizer's.
+        """Train for `epochs` or for `steps` updates, whichever ends first.
 
+        It validates after each epoch, or else every `validate_every` updates, and at its end.
+        `lr` is a rate, a `slice` or a list over layer groups; `None` keeps the optimizer's.
         `resume=True` goes on from this same job's latest `Checkpoint`, or starts fresh if there is none.
         The name of a run, such as "run-002", goes on from that one even if the job has changed.
         """
-        if not hasattr(epochs, "__index__") or epochs < 0:
-            raise ValueError(f"epochs must be a whole number, 0 or more; got {epochs!r}.")
+        state = start_of_fit(epochs, steps, validate_every)
         chosen = self._fit_callbacks(callbacks, Progress())
         if resume and not any(isinstance(each, Checkpoint) for each in chosen):
             chosen.append(Checkpoint())
@@ -202,12 +206,12 @@ class Learner:
         for callback in chosen:
             if isinstance(callback, Checkpoint):
                 callback.prepare(resume, lr, wd)
-        self._dispatch(partial(self._fit, int(epochs), lr, wd), chosen)
+        self._dispatch(partial(self._fit, state, lr, wd), chosen)
         self.bookkeeping.fits_done += 1
 
     def fit_one_cycle(
         self,
-        epochs: int,
+        epochs: int | None = None,
         max_lr: LearningRate = 3e-3,
         moms: tuple[float, float] | None = (0.95, 0.85),
         div_factor: float = 25.0,
@@ -216,13 +220,16 @@ class Learner:
         wd: float | None = None,
         callbacks: Callbacks = None,
         resume: bool | str = False,
+        *,
+        steps: int | None = None,
+        validate_every: int | None = None,
     ) -> None:
         """Fit with a rate that rises from `max_lr / div_factor` to `max_lr`, then falls to `max_lr / final_div`.
 
         It rises for `pct_start` of the updates, and momentum moves the other way between `moms`.
         """
         cycle = OneCycle(moms, div_factor, pct_start, final_div or div_factor * 1e4)
-        self.fit(epochs, max_lr, wd, [cycle, *listify(callbacks)], resume)
+        self.fit(epochs, max_lr, wd, [cycle, *listify(callbacks)], resume, steps=steps, validate_every=validate_every)
 
     def lr_find(
         self, start_lr: float = 1e-7, end_lr: float = 10.0, num_it: int = 100, stop_div: bool = True
@@ -230,7 +237,7 @@ class Learner:
         """Try rising rates, undo the training, and return a suggested rate. `learn.recorder.plot()` shows the curve."""
         finder = LRFinder(start_lr, end_lr, num_it, stop_div)
         chosen = [each for each in self._fit_callbacks(finder, Progress(table=False)) if each._in_lr_find]
-        self._dispatch(partial(self._fit, 2**31, None, self.wd), chosen)
+        self._dispatch(partial(self._fit, State(Kind.FIT, 2**31), None, self.wd), chosen)
         return self.recorder.suggestion
 
     def validate(self, dl: Loader | None = None, local: bool = False) -> list[float]:
@@ -382,8 +389,8 @@ class Learner:
         """The current run's callbacks, or between runs the learner's own."""
         return self._run.events.callbacks if self._run else self.callbacks
 
-    def _fit(self, epochs: int, lr: LearningRate, wd: float | None, callbacks: list[Callback]) -> None:
-        with self._new_run(State(Kind.FIT, epochs), callbacks) as run:
+    def _fit(self, state: State, lr: LearningRate, wd: float | None, callbacks: list[Callback]) -> None:
+        with self._new_run(state, callbacks) as run:
             note_initial_weights(run.strategy)
             self.optimizers.configure(lr, wd)
             run.strategy.bind_optimizers()

@@ -5,13 +5,13 @@ from typing import Any
 
 from ..history.table import cells
 from ..loop.callback import Callback
-from .screen import show
+from .screen import Bar, show
 
 REFRESH_SECONDS = 0.2
 
 
 class Progress(Callback):
-    """The progress bar and the epoch table. Every fit has one, and `silent=True` turns it off."""
+    """The progress bar and the table. Every fit has one, and `silent=True` turns it off."""
 
     _order = -5
     _raises_flags = changes_training = False
@@ -26,23 +26,34 @@ class Progress(Callback):
     def on_batch_end(self, train: bool, epoch: int, **_: object) -> None:
         now = perf_counter()
         if self.phase != (epoch, train):
-            self.phase, self.began = (epoch, train), now
-        if now - self.refreshed >= REFRESH_SECONDS:
-            self.refreshed = now
-            state = self.learn.state
-            # A loss on a GPU is not shown: reading it would stall the host.
-            note = f"loss {state.batch_loss:.4g}" if train and isinstance(state.batch_loss, float) else ""
-            title = f"epoch {epoch} of {state.n_epochs}" if self.table else "lr_find"
-            if not train:
-                title += ", validating"
-            self._show("bar", title, state.num_batch + 1, state.n_batches, now - self.began, note)
+            self.phase, self.began, self.first = (epoch, train), now, self._done()
+        if now - self.refreshed < REFRESH_SECONDS:
+            return
+        self.refreshed = now
+        state = self.learn.state
+        # A loss on a GPU is not shown: reading it would stall the host.
+        note = f"loss {state.batch_loss:.4g}" if train and isinstance(state.batch_loss, float) else ""
+        title, total, unit = f"epoch {epoch} of {state.n_epochs}", state.n_batches, "batch"
+        if not self.table:
+            title = "lr_find"
+        if state.n_steps is not None:
+            title = f"epoch {epoch}"
+        if not train:
+            title += ", validating"
+        elif state.n_steps is not None:
+            total, unit = state.n_steps, "step"
+        self._show("bar", Bar(title, self._done(), total, unit, self.first, now - self.began, note))
 
-    def on_epoch_end(self, **_: object) -> None:
+    def on_report(self, **_: object) -> None:
         if self.table and not self.learn.recorder.silent:
             self._show("row", cells(self.learn.recorder.latest_row()))
 
     def on_train_end(self, **_: object) -> None:
         self._show("close")
+
+    def _done(self) -> int:
+        state = self.learn.state
+        return state.step if state.train and state.n_steps is not None else state.num_batch + 1
 
     def _show(self, *message: Any) -> None:
         if not self.learn.recorder.silent:

@@ -42,14 +42,16 @@ class Recorder(LearnerCallback):
         self.record = Record()
         self.ranks = 1
         self.description: dict[str, object] = {}  # the fit's settings
+        self._items = 0
+        self.by_steps = False  # the table's rows go by step, not by epoch
         self.status = "running"
         self.suggestion: float | None = None  # set by `lr_find`
         self._lists: dict[str, list[float]] = {"train/loss": [], "lr": []}
 
     @property
     def names(self) -> list[str]:
-        """The columns of the epoch table."""
-        return ["epoch", "train_loss", *self.score_names, "time"]
+        """The columns of the table."""
+        return ["step" if self.by_steps else "epoch", "train_loss", *self.score_names, "time"]
 
     @property
     def losses(self) -> list[float]:
@@ -63,12 +65,12 @@ class Recorder(LearnerCallback):
 
     @property
     def val_losses(self) -> list[float]:
-        """The validation loss of each epoch; NaN where there was no validation."""
+        """The loss of each validation; NaN where one was skipped."""
         return self._scores()[:, 0].tolist()
 
     @property
     def metrics(self) -> list[list[float]]:
-        """The metrics of each epoch, without the loss."""
+        """The metrics of each validation, without the loss."""
         return self._scores()[:, 1:].tolist()
 
     @property
@@ -92,27 +94,33 @@ class Recorder(LearnerCallback):
         return np.column_stack([columns[0].steps[start:], *(column.values[start:] for column in columns)])
 
     def latest_row(self) -> list[float]:
-        """The latest epoch's line of the table."""
+        """The table's latest row."""
         merged, seconds = self.record.merged, self.record.own["time/seconds"]
         start = seconds.steps[-2] if len(seconds) > 1 else 0
         train_loss = mean_loss(merged["train/loss"].values[start:], merged["train/loss"].weights[start:])
         scores = [merged[f"valid/{name}"].values[-1] for name in self.score_names]
-        return [len(seconds) - 1, train_loss, *scores, seconds.values[-1]]
+        place = self.record.own[f"time/{self.names[0]}"].values[-1]
+        return [place, train_loss, *scores, seconds.values[-1]]
 
     @contextmanager
     def around(self, fitting: bool) -> Iterator[None]:
-        self.record = self.learn.current_run.record
+        self.record, state = self.learn.current_run.record, self.learn.state
+        self.by_steps = state.n_steps is not None or state.validate_every is not None
         yield
 
     def on_train_begin(self, **_: object) -> None:
         self.silent = self.silent or self.learn.world.rank != 0
         self.ranks, self.description = self.learn.world.size, describe_fit(self.learn)
+        own = self.record.own
+        if not own["time/epoch"]:  # in a checkpoint from before fits by steps, each row is an epoch
+            for epoch, batches in enumerate(own["time/seconds"].steps):
+                own["time/epoch"].add(batches, epoch)
+                own["time/step"].add(batches, batches)
+        self._start_row()
 
-    def on_epoch_begin(self, **_: object) -> None:
-        run = self.learn.current_run
-        self._began = self._trained = perf_counter()
-        self._items = 0
-        self._data_wait, self._rank_wait = run.data_wait, run.world.waited
+    def on_epoch_begin(self, validate_every: int | None, **_: object) -> None:
+        if validate_every is None:
+            self._start_row()
 
     def on_batch_end(self, train: bool, n_items: int, iteration: int, **_: object) -> None:
         if train:
@@ -122,11 +130,13 @@ class Recorder(LearnerCallback):
             self._items += n_items
             self._trained = perf_counter()
 
-    def on_epoch_end(self, iteration: int, **_: object) -> None:
+    def on_report(self, epoch: int, step: int, iteration: int, **_: object) -> None:
         run = self.learn.current_run
         for name, score in zip(self.score_names, run.scores or repeat(Score())):
             self.record.add(f"valid/{name}", iteration, score)
         timings = {
+            "epoch": epoch,
+            "step": step,
             "seconds": perf_counter() - self._began,
             "train_seconds": self._trained - self._began,
             "items": self._items,
@@ -135,6 +145,7 @@ class Recorder(LearnerCallback):
         }
         for name, value in timings.items():
             self.record.own[f"time/{name}"].add(iteration, value)
+        self._start_row()
 
     def on_train_end(self, exception: BaseException | None, **_: object) -> None:
         self.record.fetch()
@@ -178,6 +189,12 @@ class Recorder(LearnerCallback):
         figure, axes = plots.panels(1, ax)
         plots.draw_finder(axes[0], self.history, self.suggestion)
         return figure
+
+    def _start_row(self) -> None:
+        run = self.learn.current_run
+        self._began = self._trained = perf_counter()
+        self._items = 0
+        self._data_wait, self._rank_wait = run.data_wait, run.world.waited
 
     def _scores(self) -> np.ndarray:
         return np.column_stack([self.record.merged[f"valid/{name}"].values for name in self.score_names])

@@ -22,11 +22,20 @@ class _Scheduling(Callback):
         for optimizer in self.learn.optimizers:
             optimizer.end_schedule()
 
-    def _updates_per_epoch(self) -> int:
+    def _updates_per_epoch(self) -> int | None:
         batches = self.learn.current_run.loaders.train.n_steps
-        if batches is None:
-            raise ValueError("This schedule needs the number of steps. Give the dataset or sampler a __len__.")
-        return math.ceil(batches / self.learn.optimizers.accumulate)
+        return None if batches is None else math.ceil(batches / self.learn.optimizers.accumulate)
+
+    def _total_updates(self) -> int:
+        state, per_epoch = self.learn.state, self._updates_per_epoch()
+        limits = [] if state.n_steps is None else [state.n_steps]
+        if state.n_epochs is not None and per_epoch is not None:
+            limits.append(state.n_epochs * per_epoch)
+        if not limits:
+            raise ValueError(
+                "This schedule needs the number of steps. Pass steps to the fit, or give the dataset a __len__."
+            )
+        return min(limits)
 
 
 class Schedule(_Scheduling):
@@ -34,7 +43,7 @@ class Schedule(_Scheduling):
 
     `scheduler(opt)` makes it for each optimizer: `Schedule(partial(StepLR, step_size=1, gamma=0.7))`.
     If that has a `total_steps` parameter, it gets the fit's number of epochs or updates.
-    `ReduceLROnPlateau` follows the score named `monitor`, in the direction of `mode`.
+    `ReduceLROnPlateau` follows the score named `monitor` at each validation, in the direction of `mode`.
     """
 
     def __init__(
@@ -60,15 +69,32 @@ class Schedule(_Scheduling):
         super().on_train_begin()
         options = {}
         if self.takes_total_steps:
-            per_epoch = self._updates_per_epoch() if self.per == "step" else 1
-            options["total_steps"] = self.learn.state.n_epochs * per_epoch
+            options["total_steps"] = self._total_updates() if self.per == "step" else self._total_epochs()
         self.schedulers = [self.scheduler(opt, **options) for opt in self.learn.opts]
-        if isinstance(self.schedulers[0], ReduceLROnPlateau):
+        if self._follows_a_score:
             if self.per == "step":
-                raise ValueError("ReduceLROnPlateau follows an epoch's score; use per='epoch'.")
+                raise ValueError("ReduceLROnPlateau follows each validation's score; leave per out.")
             self.monitor.check(self.learn)
             for scheduler in self.schedulers:
                 self._direct(scheduler)
+        elif self.per == "epoch":
+            self._total_epochs()
+
+    @property
+    def _follows_a_score(self) -> bool:
+        return isinstance(self.schedulers[0], ReduceLROnPlateau)
+
+    def _total_epochs(self) -> int:
+        """A fit by steps that may never see a second epoch is refused, as its rate would silently stand still."""
+        state, per_epoch = self.learn.state, self._updates_per_epoch()
+        if state.n_epochs is not None and (state.n_steps is None or per_epoch is None):
+            return state.n_epochs
+        if per_epoch is None or self._total_updates() <= per_epoch:
+            raise ValueError(
+                f"This Schedule moves on after each epoch, but a fit of {state.n_steps} steps may end in its first. "
+                "Pass per='step' to Schedule; or, for a stream that does end, pass epochs to the fit."
+            )
+        return math.ceil(self._total_updates() / per_epoch)
 
     def _direct(self, scheduler: ReduceLROnPlateau) -> None:
         """Its own mode stands if the user chose it; "min" is also what torch gives to whoever did not."""
@@ -83,14 +109,15 @@ class Schedule(_Scheduling):
         if self.per == "step" and not skip_step:
             self.schedulers[turn].step()
 
-    def on_epoch_end(self, **_: object) -> None:
-        if self.per != "epoch":
-            return
-        for scheduler in self.schedulers:
-            if not isinstance(scheduler, ReduceLROnPlateau):
-                scheduler.step()
-            elif (score := self.monitor.read(self.learn)) is not None:
+    def on_report(self, **_: object) -> None:
+        if self._follows_a_score and (score := self.monitor.read(self.learn)) is not None:
+            for scheduler in self.schedulers:
                 scheduler.step(score)
+
+    def on_epoch_end(self, **_: object) -> None:
+        if self.per == "epoch" and not self._follows_a_score:
+            for scheduler in self.schedulers:
+                scheduler.step()
 
     def state_dict(self) -> dict[str, Any]:
         return {"schedulers": [scheduler.state_dict() for scheduler in self.schedulers]}
@@ -116,14 +143,15 @@ class OneCycle(_Scheduling):
 
     def on_train_begin(self, **_: object) -> None:
         super().on_train_begin()
-        self._updates_per_epoch()
+        self._total_updates()
 
-    def on_batch_begin(self, train: bool, epoch: int, n_epochs: int, num_batch: int, **_: object) -> None:
+    def on_batch_begin(self, train: bool, epoch: int, num_batch: int, step: int, **_: object) -> None:
         if not train:
             return
-        per_epoch = self._updates_per_epoch()
-        done = epoch * per_epoch + num_batch // self.learn.optimizers.accumulate - self.skipped
-        height, floor = self._curve(done, n_epochs * per_epoch)
+        total, per_epoch = self._total_updates(), self._updates_per_epoch()
+        if total != self.learn.state.n_steps and per_epoch is not None:  # the epochs end this fit
+            step = epoch * per_epoch + num_batch // self.learn.optimizers.accumulate
+        height, floor = self._curve(step - self.skipped, total)
         for optimizer in self.learn.optimizers:
             optimizer.begin_schedule()  # a callback may have added a group
             for index, group in enumerate(optimizer.opt.param_groups):

@@ -4,7 +4,7 @@ import html
 import shutil
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
@@ -16,6 +16,22 @@ LIVE_ROWS = 50
 """While a notebook's table is being updated, it shows only the latest rows."""
 
 
+class Bar(NamedTuple):
+    """A progress bar, which has come from `first` to `done` in `seconds`."""
+
+    title: str
+    done: int
+    total: int | None
+    unit: str
+    first: int
+    seconds: float
+    note: str = ""
+
+    def text(self, width: int) -> str:
+        look: dict[str, Any] = {"prefix": self.title, "unit": self.unit, "postfix": self.note}
+        return tqdm.format_meter(self.done, self.total or 0, self.seconds, width, initial=self.first, **look)
+
+
 class TextScreen:
     """Prints a line per epoch, below which a terminal also gets a bar."""
 
@@ -23,10 +39,10 @@ class TextScreen:
         self.header, self.rows = header, 0
         self.width = 0  # of the bar on show
 
-    def bar(self, title: str, done: int, total: int | None, seconds: float, note: str) -> None:
+    def bar(self, bar: Bar) -> None:
         if on_terminal():
             self.width = shutil.get_terminal_size().columns - 1
-            say(_meter(title, done, total, seconds, note, self.width).ljust(self.width), end="\r")
+            say(bar.text(self.width).ljust(self.width), end="\r")
 
     def row(self, cells: Sequence[str]) -> None:
         self.close()
@@ -52,9 +68,9 @@ class NotebookScreen:
         self.rows: list[Sequence[str]] = []
         self.outputs: dict[str, Any] = {}
 
-    def bar(self, title: str, done: int, total: int | None, seconds: float, note: str) -> None:
-        text = _meter(title, done, total, seconds, note, 0)
-        fill = f'value="{done}" max="{total}"' if total else ""
+    def bar(self, bar: Bar) -> None:
+        text = bar.text(0)
+        fill = f'value="{bar.done}" max="{bar.total}"' if bar.total else ""
         self._table(f"<div><progress {fill}></progress> {html.escape(text)}</div>", f"\n{text}")
 
     def row(self, cells: Sequence[str]) -> None:
@@ -105,7 +121,3 @@ def show(action: str, *args: Any) -> None:
     elif _screen:
         getattr(_screen, action)(*args)
         _screen = None if action == "close" else _screen
-
-
-def _meter(title: str, done: int, total: int | None, seconds: float, note: str, width: int) -> str:
-    return tqdm.format_meter(done, total or 0, seconds, ncols=width, prefix=title, unit="batch", postfix=note)

@@ -29,7 +29,7 @@ class TensorBoard(Callback):
         if train and iteration - self.written >= 100:  # in blocks, so that a GPU is seldom waited for
             self._write_batches()
 
-    def on_epoch_end(self, iteration: int, last_metrics: list[float], **_: object) -> None:
+    def on_report(self, iteration: int, last_metrics: list[float], **_: object) -> None:
         self._write_batches()
         if self.writer:
             for name, value in zip(self.learn.recorder.score_names, last_metrics):

@@ -45,7 +45,7 @@ class Monitor:
         return higher
 
     def read(self, learn: "Learner") -> float | None:
-        """The value for the epoch that has just ended, or None if its validation was skipped."""
+        """The value in the table's latest row, or None if that validation was skipped."""
         if self.name != "train_loss" and learn.current_run.scores is None:
             return None
         return float(learn.recorder.latest_row()[learn.recorder.names.index(self.name)])
@@ -84,7 +84,7 @@ class Tracker(Callback):
 
 
 class EarlyStopping(Tracker):
-    """Stop once `monitor` has failed to improve by `min_delta` for more than `patience` epochs in a row."""
+    """Stop once `monitor` has failed to improve by `min_delta` for more than `patience` validations in a row."""
 
     def __init__(
         self, monitor: str = "valid_loss", mode: Mode = "auto", min_delta: float = 0.0, patience: int = 0
@@ -92,7 +92,7 @@ class EarlyStopping(Tracker):
         super().__init__(Monitor(monitor, mode, min_delta))
         self.patience = patience
 
-    def on_epoch_end(self, **_: object) -> Changes:
+    def on_report(self, **_: object) -> Changes:
         if (value := self.monitor.read(self.learn)) is not None:
             self.waited = 0 if self.monitor.improves(value) else self.waited + 1
         return {"stop_training": self.waited > self.patience}

@@ -42,7 +42,7 @@ class SaveBest(Tracker):
         if self.learn.world.rank == 0:
             prepare_folder(self._path.parent)
 
-    def on_epoch_end(self, exception: BaseException | None = None, **_: object) -> None:
+    def on_report(self, exception: BaseException | None = None, **_: object) -> None:
         value = self.monitor.read(self.learn) if exception is None else None
         if value is None or not self.monitor.improves(value):
             return

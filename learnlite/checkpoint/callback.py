@@ -28,8 +28,9 @@ from .runs import SavedFit
 
 
 class Checkpoint(Callback):
-    """Save all that `fit(..., resume=True)` needs: after each epoch, every `every_steps` updates, and on SIGTERM.
+    """Save all that `fit(..., resume=True)` needs, after each epoch and each validation.
 
+    It also saves every `every_steps` updates, and on SIGTERM.
     The newest `keep` of a fit stay in `learn.path/model_dir/checkpoints/run-N/fit-N/`.
     `frozen=False` leaves out frozen weights.
     """
@@ -77,7 +78,10 @@ class Checkpoint(Callback):
         self.updates += train
         due = train and self.every_steps and self.updates % self.every_steps == 0
         terminated = self.learn.world.union(self.terminated, "Checkpoint, which every rank needs")
-        if due or terminated:
+        saving = due or terminated
+        if self.learn.state.out_of_steps and not self._job_is_paced:
+            saving = train  # a longer fit goes on from the last update, not from the validation that closes this one
+        if saving:
             ema = ema_among(self.learn.current_run.events.callbacks)
             with ema.applied(False), self.learn.optimizers.evaluating():  # a signal may come during validation
                 self._save()
@@ -85,8 +89,12 @@ class Checkpoint(Callback):
             self.learn.world.barrier("rank 0 to write the checkpoint")
             raise SystemExit(128 + signal.SIGTERM)
 
+    def on_report(self, exception: BaseException | None, **_: object) -> None:
+        if exception is None and self.learn.current_run.position.stage == "pause":
+            self._save()
+
     def on_epoch_end(self, exception: BaseException | None, **_: object) -> None:
-        if exception is None:
+        if exception is None and not self.learn.state.out_of_steps:
             self._save()
 
     def on_train_end(self, exception: BaseException | None, **_: object) -> None:
@@ -114,13 +122,13 @@ class Checkpoint(Callback):
             try:
                 choice = self._choose(exits)
                 source, content = choice.source.read(choice.extends) if choice.source else (None, None)
-                found = choice.home.folder, source, choice.extends, learn.bookkeeping.described
+                found = choice.home.folder, source, choice.extends, self._job.paced, learn.bookkeeping.described
             except ValueError as refusal:
                 found = refusal
         found = world.broadcast(found, what="rank 0 to read the checkpoint")
         if isinstance(found, ValueError):  # on every rank, so that a script can catch it
             raise found
-        self.folder, source, extends, learn.bookkeeping.described = found
+        self.folder, source, extends, self._job_is_paced, learn.bookkeeping.described = found
         learn.bookkeeping.checkpoint_run, self._journal = self.folder.parent.name, Journal(self.folder)
         if source is None:
             return None
@@ -188,10 +196,12 @@ class Checkpoint(Callback):
         home, finished = SavedFit(self.folder), run.position.stage == "fit"
         path = self.folder / f"step-{fit['parts']['position']['iteration']:09}.pth"
         fit["job"] = json.dumps(asdict(self._job))
-        # A longer fit cannot go on from what `on_train_end` hooks have left, so the last epoch's file stays too.
-        fit["closed"] = finished and any(changes_training(each) for each, _ in run.events.hooks["on_train_end"])
+        # A longer fit cannot go on from what `on_train_end` hooks have left, nor from an epoch that `steps`
+        # has cut short. So the file before stays too.
+        closing = (each for each, _ in run.events.hooks["on_train_end"])
+        fit["closed"] = finished and (run.state.out_of_steps or any(map(changes_training, closing)))
         kept = self.keep - 1
-        if fit["closed"] and not self._job.paced:
+        if fit["closed"] and not self._job_is_paced:
             kept = max(kept, 1)
             if path.exists() and not (before := path.with_stem(f"{path.stem}-epoch")).exists():
                 os.replace(path, before)

@@ -22,7 +22,7 @@ class Choice:
 
     home: SavedFit
     source: SavedFit | None = None
-    extends: bool = False  # it has more epochs than the source
+    extends: bool = False  # it has more epochs or steps than the source
     note: str = ""
 
 
@@ -64,7 +64,7 @@ class Chooser:
     def _search(self) -> Choice:
         fits = self._saved_fits()
         same = [fit for fit in fits if not self._other_settings(fit)]
-        shorter = sorted((fit for fit in fits if self._extends(fit)), key=_epochs, reverse=True)
+        shorter = sorted((fit for fit in fits if self._extends(fit)), key=_lengths, reverse=True)
         for fit in same + shorter:  # the interrupted learner has moved on from its start
             if fit.run == self.own_run and not fit.finished and not fit.live:
                 return self._going_on(fit)
@@ -104,7 +104,7 @@ class Chooser:
 
     def _going_on(self, fit: SavedFit, note: str = "") -> Choice:
         """A finished fit stays as it is, for the job that made it."""
-        extends = 0 <= _epochs(fit) < self.job.settings["epochs"]
+        extends = bool(fit.label and fit.label.job and self.job.is_longer_than(fit.label.job))
         return Choice(self._fresh_home() if extends and fit.finished else fit, fit, extends, note)
 
     def _refusal(self, fit: SavedFit) -> ValueError:
@@ -159,8 +159,8 @@ class Chooser:
         return bool(fit.label and fit.label.job and self.job.extends(fit.label.job))
 
 
-def _epochs(fit: SavedFit) -> int:
-    return fit.label.job.settings["epochs"] if fit.label and fit.label.job else -1
+def _lengths(fit: SavedFit) -> tuple[float, ...]:
+    return fit.label.job.lengths if fit.label and fit.label.job else ()
 
 
 def _listed(changes: dict[str, str]) -> str:

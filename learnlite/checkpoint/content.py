@@ -16,7 +16,7 @@ def capture(run: Run) -> dict[str, Any]:
     """The content of a checkpoint. All ranks call this together."""
     parts = parts_of(run)
     shared = {part.name: part.owner.state_dict() for part in parts if not part.per_rank}
-    own = {part.name: part.owner.state_dict() for part in parts if part.per_rank}
+    own = {part.name: part.owner.state_dict() for part in parts if part.per_rank} | dict(run.paused)
     content: dict[str, Any] = {"format_version": FORMAT_VERSION}
     for name in TOP_LEVEL:
         content.update(shared.pop(name))

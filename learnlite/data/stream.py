@@ -40,6 +40,9 @@ class StreamShard(Shard):
     def start(self, epoch: int, position: int = 0) -> None:
         super().start(epoch, position)
         self.first_step = -(-position // self.readers)
+        self.groups = self._groups(position)
+        self.ahead = None
+        self.checked = self.readers == 1  # that all ranks read the same stream
 
     def at_last_step(self) -> bool:
         self.ahead = self.ahead or self._advance()
@@ -50,9 +53,6 @@ class StreamShard(Shard):
             stop_loader_workers(self.reading)
 
     def _own_steps(self) -> Iterator[tuple[Any, int]]:
-        self.groups = self._groups(self.position)
-        self.ahead = None
-        self.checked = self.readers == 1  # that all ranks read the same stream
         while True:
             batch, (anyone, self.anyone_idle) = self.ahead or self._advance()
             self.ahead = None

@@ -163,7 +163,8 @@ class DistributedTrainer(Trainer):
             stack.enter_context(shared_cores(world))
             strategy = DistributedStrategy(learn, world, self.ddp_kwargs, self.sync_bn)
             strategy.place()
-            world.require_same({"the number of epochs": state.n_epochs}, "Call fit alike on every rank.")
+            lengths = {"the number of epochs": state.n_epochs, "steps": state.n_steps}
+            world.require_same({**lengths, "validate_every": state.validate_every}, "Call fit alike on every rank.")
             start_equal(learn, world, strategy.shares_buffers)
             stack.enter_context(synchronised(strategy.norms, learn))
             yield strategy
@@ -173,7 +174,7 @@ class DistributedTrainer(Trainer):
         data, loaders = self.learn.data, self.learn.current_run.loaders
         data.train_dl, data.valid_dl = loaders.train, loaders.valid
 
-    def on_epoch_end(self, **_: object) -> None:
+    def on_report(self, **_: object) -> None:
         self.learn.current_run.strategy.check_replicas()
 
     def on_train_end(self, exception: BaseException | None = None, **_: object) -> None:

@@ -23,6 +23,7 @@ EVENTS = (
     "on_batch_end",
     "on_validate_begin",
     "on_validate_end",
+    "on_report",
     "on_epoch_end",
     "on_train_end",
 )
@@ -78,7 +79,7 @@ class Events:
         self.agreed = self._events_that_raise_flags() if world.size > 1 else set()
 
     def fire(self, event: str) -> None:
-        """Run the hooks of one event. If it ends something, all of them run, whatever an earlier one raised."""
+        """Run the hooks of one event. Unless it begins something, all of them run, whatever an earlier one raised."""
         state, hooks = self.state.__dict__, iter(self.hooks[event])
         try:
             for callback, hook in hooks:
@@ -87,7 +88,7 @@ class Events:
                 if changes is not None:
                     self._apply(changes, f"{type(callback).__name__}.{event}")
         except BaseException as error:
-            if event.endswith("_end"):
+            if not event.endswith("_begin"):
                 self._end_after(error, event, hooks)
             raise
         if event in self.agreed:

@@ -28,6 +28,7 @@ from .events import Events
 from .loaders import Loaders
 from .losses import Losses
 from .parts import States, load_parts, modes_kept, parts_of, undone
+from .pause import training_paused
 from .position import Position
 from .record import Record
 from .state import Kind, State
@@ -55,6 +56,8 @@ class Run:
         self.interrupt = Interrupt()
         self.losses = Losses(self)
         self.saved: States = {}  # what `resume` has left to restore after `on_train_begin`
+        self.paused: States = {}  # what a training pass will go on from, while it waits for a validation
+        self.validating = True  # False if a hook has turned it off for the whole fit
         self.batch_form: type | None = None  # list or tuple if the batch is a pair (x, y)
         self.given_target: Any = None  # before `compute_loss` returned another
         self.batch_score = Score()
@@ -99,36 +102,47 @@ class Run:
         require_same_metrics(self.learn.metrics, self.world)
         self.loaders.open_all()
         state.n_batches = self.loaders.train.n_steps
+        state.last_metrics = [math.nan] * (1 + len(self.learn.metrics))
         with self.events.span("train"):
-            validating = not state.skip_validate
+            self.validating = not state.skip_validate
             self._restore()
-            while state.epoch < state.n_epochs and not state.stop_training:
-                self.epoch(step, validating)
+            while self.position.has_an_epoch_left:
+                self.epoch(step)
                 state.epoch += 1
             self.position.stage = "fit"
 
-    def epoch(self, step: Step, validating: bool) -> None:
-        """One training pass, then one validation pass."""
-        state = self.state
+    def epoch(self, step: Step) -> None:
+        """One training pass, and its validations."""
+        state, position = self.state, self.position
         self._begin_epoch()
         self.loaders.open_all()  # a callback may have replaced one
-        self.position.stage = "train"
+        position.stage = "train"
         with nullcontext() if state.halted else self.optimizers.training_pass():
             self.run_pass(self.loaders.train, partial(self._train_on_batch, step), self.loaders.resume_at)
         self.loaders.resume_at = 0
         self.optimizers.drop_unfinished_update()
 
-        self.position.stage = "valid"
+        position.stage = "valid"
         state.stop_epoch = False
         self.strategy.share_buffers(statistics=True)
-        if validating and not state.skip_validate and (shard := self.loaders.valid) is not None:
+        if state.validate_every is None or position.interval_is_over or position.last_row_is_missing:
+            self.report()
+        position.stage = "epoch"
+        self.events.fire("on_epoch_end")
+        if position.last_row_is_missing:  # a hook has just stopped the fit
+            self.report()
+
+    def report(self) -> None:
+        """Validate, for a new row of the table."""
+        state = self.state
+        if self.validating and not state.skip_validate and (shard := self.loaders.valid) is not None:
             self.validate(shard)
         else:
             self.scores = None
             state.last_metrics = [math.nan] * (1 + len(self.learn.metrics))
         state.skip_validate = False
-        self.position.stage = "epoch"
-        self.events.fire("on_epoch_end")
+        self.position.reported_step = state.step
+        self.events.fire("on_report")
 
     @torch.no_grad()
     def validate(self, shard: Shard) -> list[float]:
@@ -180,6 +194,11 @@ class Run:
         state.num_batch, state.n_batches = shard.first_step, shard.n_steps
         batches = shard.steps()
         while not state.halted:
+            # After an epoch's last batch, `epoch` validates.
+            if state.train and self.position.interval_is_over and not shard.at_last_step():
+                with training_paused(self):
+                    self.report()
+                continue
             asked = perf_counter()
             if (loaded := next(batches, None)) is None:
                 return
@@ -277,6 +296,7 @@ class Run:
     def _train_on_batch(self, step: Step) -> None:
         self.state.batch_loss = None
         step(self)
+        self.state.step += not self.optimizers.accumulating
         self.state.last_loss = self.state.last_loss.detach()
 
     def _take_batch(self, batch: Any, n_items: int, transforms: list[Callable[[Any], Any]]) -> None:
@@ -304,6 +324,7 @@ class Run:
         flags, self.position.interrupted_flags = self.position.interrupted_flags, None
         self.learn.epochs_seen = self.position.first_epoch + self.state.epoch + 1
         self.state.stop_epoch = False
+        self.position.require_progress(resumed=flags is not None)
         with nullcontext() if flags is None else undone(self):
             self._begin_pass(train=True)
             self.events.fire("on_epoch_begin")

@@ -17,6 +17,8 @@ def other_settings(then: dict[str, Any], run: Run, lr: LearningRate, wd: float |
     size = getattr(learn.data.train_dl, "batch_size", None)
     now = {
         "epochs": run.state.n_epochs,
+        "steps": run.state.n_steps,
+        "validate_every": run.state.validate_every,
         "lr": repr(lr),
         "wd": repr(wd),
         "schedule": [type(each).__name__ for each in schedules],

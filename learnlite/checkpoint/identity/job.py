@@ -2,6 +2,8 @@
 
 import inspect
 import json
+import math
+import operator
 import sys
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,6 +18,7 @@ from ...data.bunch import is_own_share
 from ...loop.callback import Callback
 from ...loop.groups import LearningRate
 from ...loop.run import Run
+from ...loop.state import State
 from . import facts
 from .callbacks import changes_training, hooks_of
 from .datasets import describe_loader
@@ -26,7 +29,8 @@ from .objects import INCIDENTAL, WEIGHT_ELEMENTS, Describer
 SOFTWARE = "version of Python or torch"
 CHOSEN_SEEDS = 10**8
 """A larger seed is taken to come from the clock or the system, as torch's own does."""
-LENGTHS = ("epochs",)
+LENGTHS = ("epochs", "steps")
+BY_STEPS = ("steps", "validate_every")
 DATA = ("training data", "validation data")
 OF_EARLIER_FIT = ("epochs", "lr", "wd", "optimizer", "loss", "schedule", "callbacks")
 
@@ -44,6 +48,18 @@ class Job:
     own_share: bool
     paced: bool  # a schedule or callback depends on the fit's length
     chosen_seed: int | None = None  # from `torch.manual_seed`
+
+    def __post_init__(self) -> None:
+        self.settings = dict.fromkeys(BY_STEPS) | self.settings  # files from before fits by steps have neither
+
+    @property
+    def lengths(self) -> tuple[float, ...]:
+        """Its most epochs and steps."""
+        return tuple(math.inf if self.settings[name] is None else self.settings[name] for name in LENGTHS)
+
+    def is_longer_than(self, then: "Job") -> bool:
+        """Whether it has more epochs or steps, and fewer of neither."""
+        return self.lengths != then.lengths and all(map(operator.ge, self.lengths, then.lengths))
 
     def has_another_seed(self, then: "Job") -> bool:
         """Whether the two start differently on purpose, and so are no two tries of one job."""
@@ -68,7 +84,7 @@ class Job:
         changed = self.other_settings(then)
         if not changed or self.paced or then.paced:
             return False
-        return all(name in LENGTHS and self.settings[name] > then.settings[name] for name in changed)
+        return changed.keys() <= set(LENGTHS) and self.is_longer_than(then)
 
 
 @dataclass
@@ -92,6 +108,7 @@ def describe(run: Run, lr: LearningRate, wd: float | None) -> Job:
         settings = facts.undo_changes(settings, began, json.loads(last.ended))
         if last.fit == learn.bookkeeping.fits_done:
             earlier = {name: began[name] for name in OF_EARLIER_FIT}
+            earlier |= {name: began[name] for name in BY_STEPS if began.get(name) is not None}
     start = {
         "initial weights": _weights(run.strategy.modules()),
         "optimizer's state": [len(opt.state) for opt in learn.opts],
@@ -100,7 +117,7 @@ def describe(run: Run, lr: LearningRate, wd: float | None) -> Job:
         "source or order of the data": doubts,
         SOFTWARE: [*sys.version_info[:2], *torch.__version__.split(".")[:2]],
     }
-    paced = any(map(_is_paced, acting_callbacks(run)))
+    paced = any(_is_paced(each, run.state) for each in acting_callbacks(run))
     seed = torch.initial_seed() if torch.initial_seed() < CHOSEN_SEEDS and not learn.bookkeeping.seed_given else None
     return Job({**settings, "earlier fit": earlier}, start, world.size, is_own_share(learn.data.train_dl), paced, seed)
 
@@ -114,6 +131,8 @@ def describe_settings(run: Run, lr: LearningRate, wd: float | None) -> tuple[dic
     with private_random_state():
         settings = {
             "epochs": run.state.n_epochs,
+            "steps": run.state.n_steps,
+            "validate_every": run.state.validate_every,
             "lr": describe(lr),
             "wd": describe(wd),
             "optimizer": [_optimizer(opt, describe) for opt in learn.opts],
@@ -215,8 +234,11 @@ def _schedule(schedule: Any, describe: Describer) -> Fact:
     return fact
 
 
-def _is_paced(callback: Callback) -> bool:
+def _is_paced(callback: Callback, state: State) -> bool:
     if isinstance(callback, Schedule):
         return callback.takes_total_steps
+    if isinstance(callback, OneCycle):
+        return True
     reading = hooks_of(callback).reading
-    return "n_epochs" in reading.names | reading.variables | reading.arguments
+    lengths = {"n_epochs"} if state.n_steps is None else {"n_epochs", "n_steps"}
+    return bool(lengths & (reading.names | reading.variables | reading.arguments))

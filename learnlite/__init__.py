@@ -18,6 +18,7 @@ _NAMES = {
     "callbacks.trackers": "EarlyStopping StopOnNaN",
     "checkpoint.best": "SaveBest",
     "loop.callback": "Callback Changes LearnerCallback",
+    "loop.logged": "log",
     "data.bunch": "DataBunch own_share",
     "scores.losses": "Mean Sum",
     "scores.merging.gathering": "gather_batch",

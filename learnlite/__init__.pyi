@@ -29,6 +29,7 @@ from .history.plots import plot_metrics as plot_metrics, plot_ranks as plot_rank
 from .history.read import read_history as read_history, read_metrics as read_metrics
 from .learner import Learner as Learner
 from .loop.callback import Callback as Callback, Changes as Changes, LearnerCallback as LearnerCallback
+from .loop.logged import log as log
 from .loop.steps import Alternating as Alternating, ClosureStep as ClosureStep, Step as Step, Turn as Turn
 from .scores.losses import Mean as Mean, Sum as Sum
 from .scores.merging.gathering import gather_batch as gather_batch

@@ -6,6 +6,7 @@ from torch.nn.utils import clip_grad_norm_
 
 from ..loop.callback import Callback
 from ..loop.groups import parameters_of
+from ..loop.logged import log
 
 
 class Accumulate(Callback):
@@ -26,7 +27,10 @@ class Accumulate(Callback):
 
 
 class ClipGrad(Callback):
-    """Scale the gradients down before each update, so that their norm is at most `max_norm`."""
+    """Scale the gradients down before each update, so that their norm is at most `max_norm`.
+
+    It logs the norm that they had as `grad_norm`; for a second optimizer as `grad_norm_2`, and so on.
+    """
 
     _raises_flags = False
 
@@ -36,4 +40,5 @@ class ClipGrad(Callback):
         self.max_norm, self.norm_type = max_norm, norm_type
 
     def on_backward_end(self, turn: int, **_: object) -> None:
-        clip_grad_norm_(parameters_of(self.learn.opts[turn]), self.max_norm, self.norm_type)
+        norm = clip_grad_norm_(parameters_of(self.learn.opts[turn]), self.max_norm, self.norm_type)
+        log(f"grad_norm_{turn + 1}" if turn else "grad_norm", norm)

@@ -148,6 +148,8 @@ class Recorder(LearnerCallback):
         self._start_row()
 
     def on_train_end(self, exception: BaseException | None, **_: object) -> None:
+        if exception is not None and self.ranks == 1:  # several ranks can no longer meet
+            self.learn.current_run.logbook.merge()
         self.record.fetch()
         if exception is None:
             self.status = "finished"

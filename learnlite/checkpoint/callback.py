@@ -188,6 +188,7 @@ class Checkpoint(Callback):
 
     def _save(self) -> None:
         run = self.learn.current_run
+        run.flush()
         content = capture(run)
         fit = content["fit"]
         self._journal.take_over(run, fit)

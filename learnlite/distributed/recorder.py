@@ -71,9 +71,9 @@ class DistributedRecorder(LearnerCallback):
             settled = settled or current_run(self._folder).get("attempt") == self._run["attempt"]
             seeing = world.gather(settled, "the history folder")
         self._writer = RankWriter(self._folder, self._run, world.rank)
-        self.on_report()
+        self.on_flush()
 
-    def on_report(self, **_: object) -> None:
+    def on_flush(self, **_: object) -> None:
         if self._writer:
             self._write(self._writer, "running")
 

@@ -40,7 +40,7 @@ class Callback:
 
     on_train_begin = on_epoch_begin = on_batch_begin = on_loss_begin = on_backward_begin = _ignore
     on_backward_end = on_step_end = on_batch_end = _ignore
-    on_validate_begin = on_validate_end = on_report = on_epoch_end = on_train_end = _ignore
+    on_validate_begin = on_validate_end = on_report = on_flush = on_epoch_end = on_train_end = _ignore
 
 
 class LearnerCallback(Callback):

@@ -24,6 +24,7 @@ EVENTS = (
     "on_validate_begin",
     "on_validate_end",
     "on_report",
+    "on_flush",
     "on_epoch_end",
     "on_train_end",
 )

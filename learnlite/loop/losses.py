@@ -18,6 +18,7 @@ from ..data.batches import count_items, map_leaves, spread, to_device
 from ..data.fetch import load_items
 from ..data.rows import axes_between
 from ..data.shard import Shard
+from ..scores.losses import form_of
 from ..scores.merging.merger import Merger
 from ..scores.merging.rehearsal import Rehearsal
 from ..scores.merging.torch_losses import is_torch_loss
@@ -243,6 +244,6 @@ class Losses:
 
 def _require_one_value(value: Any) -> None:
     if not isinstance(value, Tensor) or value.numel() != 1:
-        shape = getattr(value, "shape", None)
-        got = type(value).__name__ if shape is None else f"shape {tuple(shape)}"
-        raise ValueError(f"The loss must be a tensor with one value, but got {got}. Reduce it, e.g. with .mean().")
+        raise ValueError(
+            f"The loss must be a tensor with one value, but got {form_of(value)}. Reduce it, e.g. with .mean()."
+        )

@@ -115,7 +115,8 @@ class NamedSeries:
 class Record:
     """`merged` holds values over all ranks, and `own` this rank's, each weighted by its share in the merged one.
 
-    Both have `train/loss` per batch and `valid/<score>` per epoch. `merged` also has `lr`, and `own` `time/<what>`.
+    Both have `train/loss` per batch and `valid/<score>` per validation. `merged` also has `lr` and `log/<name>`, and
+    `own` has `time/<what>`.
     """
 
     def __init__(self, rank: int = 0) -> None:
@@ -128,6 +129,11 @@ class Record:
         """Append a score to both."""
         self.merged[name].add(step, score.value, score.weight)
         self.own[name].add(step, score.own, score.share)
+
+    def logged(self) -> dict[str, Series]:
+        """The logged values by name, as far as the ranks have merged them."""
+        named = self.merged.by_name.items()
+        return {name.removeprefix("log/"): series for name, series in named if name.startswith("log/") and series}
 
     def fetch(self) -> None:
         """Leave no value on a GPU."""

@@ -26,6 +26,7 @@ from .callback import Callback
 from .carried import carried_state, reset_carried_state, set_carried_state
 from .events import Events
 from .loaders import Loaders
+from .logged import Logbook
 from .losses import Losses
 from .parts import States, load_parts, modes_kept, parts_of, undone
 from .pause import training_paused
@@ -53,6 +54,7 @@ class Run:
         self.position = Position(learn, state)
         self.loaders = Loaders(learn, self.position, self.exits)
         self.record = Record(self.world.rank)
+        self.logbook = Logbook(self.record, state, self.world)
         self.interrupt = Interrupt()
         self.losses = Losses(self)
         self.saved: States = {}  # what `resume` has left to restore after `on_train_begin`
@@ -85,6 +87,7 @@ class Run:
                     hold(compiled(model, self.learn.compile_options))
             hold(self.optimizers.evaluating())
             hold(self.world.as_current())
+            hold(self.logbook.as_current())
             hold(private_random_state())
             hold(handling(signal.SIGINT, self.interrupt))
             yield
@@ -110,6 +113,8 @@ class Run:
                 self.epoch(step)
                 state.epoch += 1
             self.position.stage = "fit"
+            self.flush()
+        self.flush()  # what the last hooks have logged
 
     def epoch(self, step: Step) -> None:
         """One training pass, and its validations."""
@@ -142,7 +147,14 @@ class Run:
             state.last_metrics = [math.nan] * (1 + len(self.learn.metrics))
         state.skip_validate = False
         self.position.reported_step = state.step
+        self.logbook.merge()
         self.events.fire("on_report")
+        self.flush()
+
+    def flush(self) -> None:
+        """Complete the record up to here, and let the callbacks write it out. All ranks call this together."""
+        self.logbook.merge()
+        self.events.fire("on_flush")
 
     @torch.no_grad()
     def validate(self, shard: Shard) -> list[float]:
@@ -165,6 +177,7 @@ class Run:
         self._begin_pass(train=False)
         with self.events.span("validate"):
             self.run_pass(shard, score_batch)
+            self.logbook.end_validation()
             self.scores = scorer.merge()
             values = [float(score.value) for score in self.scores]
             state.last_metrics = list(values)
@@ -205,6 +218,7 @@ class Run:
             self.data_wait += perf_counter() - asked
             self.interrupt.held = True  # Ctrl-C must not land inside an update
             self._take_batch(*loaded, transforms)
+            self.logbook.begin_batch()
             fire("on_batch_begin")
             if not state.halted:
                 with self.strategy.uneven_step() if shard.anyone_idle else nullcontext():
@@ -212,6 +226,9 @@ class Run:
                 fire("on_batch_end")
                 state.num_batch += 1
                 state.iteration += state.train
+            self.logbook.in_batch = False
+            if state.train and self.logbook.is_flush_due():
+                self.flush()
             self.interrupt.release()
 
     def forward(self, compute_loss: ComputeLoss | None = None) -> tuple[Merger, Evaluation]:
@@ -242,6 +259,7 @@ class Run:
         else:  # a closure or a later turn starts from the same batch
             state.last_target = self.given_target
         merger, loss = self.forward(compute_loss)
+        self.logbook.seal()
         if first and not state.iteration and self.learn.data.valid_dl is not None:
             try_metrics(self.learn.metrics, state.last_output, state.last_target, loss, self.world)
         if self.events.hooks["on_backward_begin"]:
@@ -328,13 +346,16 @@ class Run:
         with nullcontext() if flags is None else undone(self):
             self._begin_pass(train=True)
             self.events.fire("on_epoch_begin")
-        for flag in flags or ():
-            setattr(self.state, flag, True)
+        if flags is not None:
+            self.logbook.entries.clear()
+            for flag in flags:
+                setattr(self.state, flag, True)
 
     def _restore(self) -> None:
         """Callbacks make their state in `on_train_begin`, so most of a checkpoint is loaded after it."""
         saved, self.saved = self.saved, {}
         if saved:
+            self.logbook.entries.clear()  # the first try has logged them
             # These two stand if the number of ranks has changed, and this rank has no state of its own.
             reset_carried_state(self.strategy.model)
             seed_all(derive_seed(self.learn.seed, self.state.iteration, self.world.rank))

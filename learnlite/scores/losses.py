@@ -37,6 +37,17 @@ class Sum:
         return f"Sum({self.value!r})"
 
 
+def is_one_number(value: object) -> bool:
+    """Whether this is a number, or a tensor or array that holds one."""
+    return hasattr(value, "__float__") and math.prod(getattr(value, "shape", ())) == 1
+
+
+def form_of(value: object) -> str:
+    """For an error message: the shape of a value, or else its type."""
+    shape = getattr(value, "shape", None)
+    return type(value).__name__ if shape is None else f"shape {tuple(shape)}"
+
+
 def as_number(value: Any) -> Number:
     """A float, unless reading it would make the host wait for a GPU."""
     if not isinstance(value, Tensor):

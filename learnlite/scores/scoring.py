@@ -15,7 +15,7 @@ import torch
 from ..base.swapping import swapped
 from ..base.world import Number, World
 from ..data.batches import count_items, spread
-from .losses import EMPTY_WEIGHT, Mean, Sum, as_number, ratio, weigh, weight_of
+from .losses import EMPTY_WEIGHT, Mean, Sum, as_number, form_of, is_one_number, ratio, weigh, weight_of
 from .merging.evaluation import Evaluation
 from .merging.merger import Merger
 from .merging.trials import Batch, Subject
@@ -79,11 +79,10 @@ def _compute_over_ranks(metric: Any) -> Any:
 
 def _require_one_number(metric: Any, result: Any) -> None:
     value = result.value if isinstance(result, Mean | Sum) else result
-    shape = tuple(getattr(value, "shape", ()))
-    if math.prod(shape) != 1 or not hasattr(value, "__float__"):
-        got = f"shape {shape}" if shape else type(value).__name__
+    if not is_one_number(value):
         raise ValueError(
-            f"The metric {metric_name(metric)} must give one number, but gave {got}. Reduce it, e.g. with .mean()."
+            f"The metric {metric_name(metric)} must give one number, but gave {form_of(value)}. "
+            "Reduce it, e.g. with .mean()."
         )
 
 
@@ -101,7 +100,12 @@ def try_metrics(metrics: Sequence[Any], output: Any, target: Any, loss: Evaluati
         if not isinstance(metric, WholeSet) and not _is_torchmetric(metric):
             result = 0.0
             # It may only work on what the model gives in eval mode, and no other rank must wait for it then.
-            with torch.no_grad(), swapped(world, "alone", True), suppress(Exception):
+            with (
+                torch.no_grad(),
+                swapped(world, "alone", True),
+                swapped(world, "standing_in", True),
+                suppress(Exception),
+            ):
                 result = metric(output, *spread(target))
             _require_one_number(metric, result)
 

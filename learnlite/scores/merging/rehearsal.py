@@ -17,7 +17,7 @@ from ...base import torch_private as private
 from ...base.randomness import host_random_state, private_random_state
 from ...base.snapshot import Snapshot
 from ...base.swapping import swapped
-from ...base.world import NeedsOtherRanks, World
+from ...base.world import NeedsOtherRanks, World, current_world
 from .torch_losses import with_l1_weight
 from .tracer import tensors_in
 
@@ -88,7 +88,8 @@ class Rehearsal:
                 hold(preference())
             hold(private.running_eagerly())
             hold(swapped(world, "alone", True))
-            hold(swapped(world, "standing_in", True))  # tells hooks that this batch counts for nothing
+            # This tells hooks and `log` that the batch counts for nothing. A gathered loss has a world of its own.
+            hold(swapped(current_world() or world, "standing_in", True))
             hold(swapped(world, "over_all_ranks", self._from_world))
             hold(swapped(world, "asked_by", None))
             if world.size == 1:  # a loss written for DDP then takes its path for one process

@@ -16,7 +16,7 @@ from ..data.batches import count_items, map_leaves
 from ..loop.carried import carried_state, may_carry_state
 from ..loop.state import Kind, State
 from ..loop.strategy import Strategy
-from ..scores.losses import Mean, Sum, weigh
+from ..scores.losses import Mean, Sum, weigh, with_count
 from ..scores.merging.evaluation import Evaluation
 from .trainer import GpuIds, Trainer, listed_gpus
 from .wrappers import Forwarding, unwrapped
@@ -92,9 +92,12 @@ def split_batch(batch: Any, items: int, devices: Sequence[torch.device]) -> list
 def join_results(results: Sequence[Any], sizes: Sequence[int], device: torch.device) -> Any:
     """Chunks' results as one: rows are concatenated, and scalars averaged by what they count."""
 
+    def here(number: Any) -> Any:
+        return number.to(device) if isinstance(number, Tensor) else number
+
     def average(values: Sequence[Any], counts: Sequence[Any]) -> Any:
-        counts = [count.to(device) if isinstance(count, Tensor) else count for count in counts]
-        return sum(weigh(value.to(device), count) for value, count in zip(values, counts)) / sum(counts), sum(counts)
+        counts = list(map(here, counts))
+        return sum(weigh(here(value), count) for value, count in zip(values, counts)) / sum(counts), sum(counts)
 
     def join(*parts: Any) -> Any:
         if isinstance(parts[0], Tensor):
@@ -102,7 +105,7 @@ def join_results(results: Sequence[Any], sizes: Sequence[int], device: torch.dev
         if isinstance(parts[0], Evaluation):
             return join_evaluations(parts)
         if isinstance(parts[0], Sum):
-            return Sum(sum(part.value.to(device) for part in parts))
+            return Sum(sum(here(part.value) for part in parts))
         if isinstance(parts[0], Mean):
             counts = [size if part.count is None else part.count for part, size in zip(parts, sizes)]
             return Mean(*average([part.value for part in parts], counts))
@@ -114,6 +117,8 @@ def join_results(results: Sequence[Any], sizes: Sequence[int], device: torch.dev
         loss = join(*declared) if all(declared) else chunks[0].value
         joined = Evaluation(loss, map_leaves(join, *(each.rest for each in chunks)), None, chunks[0].batch)
         joined.chunks = list(chunks)
+        for name in chunks[0].entries:
+            joined.entries[name] = join(*(with_count(each.entries[name], each.batch.items) for each in chunks))
         return joined
 
     return map_leaves(join, *results)

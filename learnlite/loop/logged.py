@@ -1,7 +1,7 @@
 """`log`: each rank notes values as it goes, and every few seconds the ranks merge them into the record."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from time import perf_counter
 
@@ -98,6 +98,10 @@ class Logbook:
                 return
             self.turns[name] = state.turn
         entries.append((name, state.iteration, self._kept(result.value), weight))
+
+    def add_all(self, values: Mapping[str, Number | Mean | Sum]) -> None:
+        for name, value in values.items():
+            self.add(name, value)
 
     def end_validation(self) -> None:
         self.entries += self.validation

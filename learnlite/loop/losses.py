@@ -21,6 +21,7 @@ from ..data.shard import Shard
 from ..scores.losses import form_of
 from ..scores.merging.merger import Merger
 from ..scores.merging.rehearsal import Rehearsal
+from ..scores.merging.results import split_outputs
 from ..scores.merging.torch_losses import is_torch_loss
 from ..scores.merging.trace import Trace
 from ..scores.merging.tracer import Tracer
@@ -81,7 +82,7 @@ class Losses:
         key = self._key(fn)
         merger = self._mergers.get(key)
         if merger is None:
-            subject = Subject("The loss", fn, _require_one_value, roots=[vars(self.run.learn)])
+            subject = self._subject(fn)
             if of_batch:
                 subject.invoke, subject.returns_more = self.run.strategy.call, True
                 subject.model = self.run.strategy.current_model()
@@ -128,7 +129,7 @@ class Losses:
             def of_part() -> tuple[Any, ...]:
                 part = first_part(batch)
                 if compute_loss:
-                    _, output, target = run.strategy.call(compute_loss, part)
+                    _, (output, target) = split_outputs(run.strategy.call(compute_loss, part), part)
                     return output, *spread(target)
                 return run.learn.model(*spread(part[0])), *spread(part[1])
 
@@ -162,6 +163,9 @@ class Losses:
         state.last_output = map_leaves(lambda x: x.detach() if isinstance(x, Tensor) else x, state.last_output)
         return result
 
+    def _subject(self, fn: Callable[..., Any]) -> Subject:
+        return Subject("The loss", fn, _require_one_value, roots=[vars(self.run.learn)], training=self.run.state.train)
+
     def _key(self, fn: Callable[..., Any]) -> _Key:
         """A loss goes by its code, as a step or a callback may make it anew for each batch."""
         while isinstance(fn, partial):
@@ -186,7 +190,7 @@ class Losses:
         if not run.strategy.runs_whole_batches or any(map(nn.parameter.is_lazy, model.parameters())):
             return _Survey()
 
-        subject = Subject("The loss", loss_func, _require_one_value, roots=[vars(run.learn)])
+        subject = self._subject(loss_func)
         if run.world.size == 1 and subject.reads_an_iterator:
             return _Survey()
 
@@ -198,7 +202,7 @@ class Losses:
             """Every number in it, as a term may have a weight of zero now."""
             seed_all(0)
             tracer = Tracer(with_sites=False)
-            result = tracer.run(loss_func, *args)
+            result = tracer.run(subject.call, *args).loss
             trace = Trace(tracer.calls, getattr(result, "value", result), batch.items, with_sites=False).on_host()
             return torch.tensor([node.value or 0.0 for node in trace.nodes.values()], device="cpu").double()
 
@@ -243,6 +247,11 @@ class Losses:
 
 
 def _require_one_value(value: Any) -> None:
+    if value is None:
+        raise ValueError(
+            "The loss is None. Does the function return it, and has the model been given its labels? Only a "
+            "validation can do without a loss: there, return (None, output, target) from compute_loss."
+        )
     if not isinstance(value, Tensor) or value.numel() != 1:
         raise ValueError(
             f"The loss must be a tensor with one value, but got {form_of(value)}. Reduce it, e.g. with .mean()."

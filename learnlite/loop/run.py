@@ -20,6 +20,7 @@ from ..data.shard import Shard
 from ..scores.losses import Mean, Sum
 from ..scores.merging.evaluation import Evaluation
 from ..scores.merging.merger import Merger
+from ..scores.merging.results import split_outputs
 from ..scores.predictions import Predictions
 from ..scores.scoring import Score, Scorer, require_same_metrics, try_metrics
 from .callback import Callback
@@ -171,6 +172,7 @@ class Run:
 
         def score_batch() -> None:
             loss, evaluation = self.losses.allowing_gradients(merged_loss)
+            self.logbook.add_all(evaluation.entries)
             with swapped(self.world, "standing_in", state.stand_in):
                 scorer.add(loss, evaluation, state.last_output, state.last_target, state.n_items, shard.keys)
 
@@ -267,6 +269,7 @@ class Run:
         self.events.fire("on_backward_begin")
         complete = self.optimizers.is_update_due(state.num_batch) or self.loaders.train.at_last_step()
         score = self.optimizers[state.turn].gradients.add(merger, loss, state, self.strategy, complete)
+        self.logbook.add_all(loss.entries)
         self.strategy.share_buffers(statistics=False)
         if first:
             self.batch_score, state.batch_loss = score, score.value
@@ -304,8 +307,9 @@ class Run:
         """As `forward`, for a prediction, which has no use for the loss."""
         if compute_loss := first_loss(self.learn):
             with self._computing():
-                result = self.strategy.call(compute_loss, self.losses.whole_batch().content)
-            self._take_outputs(result[1:] if type(result) in (tuple, list) else ())
+                batch = self.losses.whole_batch().content
+                _, outputs = split_outputs(self.strategy.call(compute_loss, batch), batch)
+            self._take_outputs(outputs)
         elif self.batch_form or len(spread(self.state.last_input)) <= 2:
             self._run_model()
         else:

@@ -37,6 +37,13 @@ class Sum:
         return f"Sum({self.value!r})"
 
 
+def with_count(result: Any, items: int) -> Mean | Sum:
+    """`result` as a `Sum`, or as a `Mean` that has a count: `items`, unless it says another."""
+    if not isinstance(result, Mean | Sum):
+        return Mean(result, items)
+    return Mean(result.value, items) if isinstance(result, Mean) and result.count is None else result
+
+
 def is_one_number(value: object) -> bool:
     """Whether this is a number, or a tensor or array that holds one."""
     return hasattr(value, "__float__") and math.prod(getattr(value, "shape", ())) == 1

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from learnlite import Alternating, Checkpoint, ClipGrad, Mean, Sum, Turn, log
-from tests.support import On, close, items, learner, net, plain_loop, raising
+from learnlite import Alternating, Checkpoint, ClipGrad, Learner, Mean, Sum, Turn, launch, log
+from tests.support import On, close, items, learner, net, plain_loop, raising, weights
 
 pytestmark = pytest.mark.any_device
 
@@ -121,3 +121,77 @@ def test_log_takes_one_number_and_does_nothing_outside_a_fit():
     learn.validate()
     learn.model(items(1).tensors[0].to(learn.device))
     assert logged(learn) == before
+
+
+def summed_terms(output, target):
+    return {"fit": F.cross_entropy(output, target, reduction="sum"), "size": output.square().sum() * 0.1}
+
+
+def terms_and_extras(output, target):
+    kept = target > 0
+    fit = (F.cross_entropy(output, target, reduction="none") * kept).sum() / kept.sum().clamp(min=1)
+    spread = output.square().mean().sqrt()
+    hits = (output.argmax(-1) == target).double()
+    return {
+        "loss": fit + 0.3 * spread,
+        "fit": fit.detach(),
+        "spread": spread.item(),
+        "perplexity": fit.exp(),
+        "share": hits.mean(),
+        "hits": Sum(hits.sum()),
+    }
+
+
+def one_term(output, target):
+    loss = F.cross_entropy(output, target)
+    return {"loss": loss, "perplexity": loss.exp()}
+
+
+def total(entries):
+    return entries["loss"] if "loss" in entries else sum(entries.values())
+
+
+@pytest.mark.parametrize("terms", [summed_terms, terms_and_extras, one_term])
+def test_a_dict_loss_trains_and_logs_as_one_process(terms):
+    def fitted(bs, spread):
+        results = []
+        for loss in {"loss_func": terms}, {"compute_loss": lambda model, batch: terms(model(batch[0]), batch[1])}:
+            learn = spread(learner(25, 15, bs=bs, **loss))
+            learn.fit(1, 0.01)
+            results.append((weights(learn.model), logged(learn)))
+        return results
+
+    steps = []
+    model, _ = plain_loop(
+        torch.utils.data.DataLoader(items(25), 12),
+        lr=0.01,
+        loss_func=lambda *both: steps.append(terms(*both)) or total(steps[-1]),
+    )
+    alone = fitted(12, lambda learn: learn)
+    for trained, found in *alone, *launch(lambda: fitted(4, Learner.to_distributed), 3)[0]:
+        close(trained, model)
+        same(found, alone[0][1])
+    for name in steps[0].keys() - {"loss"}:
+        expected = [torch.as_tensor(getattr(step[name], "value", step[name]), dtype=float).item() for step in steps]
+        close(alone[0][1][name], ([0, 1, 2], expected))
+
+
+def test_a_validations_terms_add_up_to_its_loss():
+    learn = learner(valid=11, loss_func=summed_terms)
+    learn.fit(1, 0.01)
+    close(logged(learn)["valid_fit"][1][0] + logged(learn)["valid_size"][1][0], learn.recorder.val_losses[0])
+
+
+@pytest.mark.gpu
+def test_a_dict_loss_is_logged_over_the_gpus_of_to_parallel():
+    def fitted(spread):
+        learn = spread(learner(14, bs=7, compute_loss=lambda model, batch: terms_and_extras(model(batch[0]), batch[1])))
+        learn.fit(1, 0.01)
+        return logged(learn)
+
+    same(fitted(lambda learn: learn.to_parallel([0, 1])), fitted(lambda learn: learn))
+
+
+def test_an_entry_that_is_no_number_is_named():
+    with pytest.raises(ValueError, match=r"'logits' is shape \(4, 3\)"):
+        learner(loss_func=lambda output, target: {"loss": output.sum(), "logits": output}).fit(1)

@@ -17,6 +17,7 @@ class Evaluation:
         self.declared: Mean | Sum | None = result if isinstance(result, Mean | Sum) else None
         self.value: Any = result if self.declared is None else result.value
         self.rest, self.tracer, self.batch = rest, tracer, batch
+        self.entries: dict[str, Any] = {}  # the rest of a dict loss; a term of it becomes a `Mean` or `Sum`
         self.whole: Evaluation | None = None  # the call on all ranks' rows, if they were gathered
         self.chunks: list[Evaluation] = []  # the calls on each GPU, if one process split the batch
 

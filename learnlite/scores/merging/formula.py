@@ -103,9 +103,7 @@ class Formula:
         for (node, rule), total, weight in zip(self.leaves, totals[::2], totals[1::2]):
             own = part.nodes.get(node.key) if part else None
             values[node.key] = _typed(_merged(node, rule, total, weight, own), node, device)
-        for node in self.nodes:
-            if node.key not in values:
-                values[node.key] = _replay(node, values, device)
+        replay(self.nodes, values, device)
         return values
 
     @cached_property
@@ -200,6 +198,14 @@ def _typed(value: Any, node: Node, device: torch.device) -> Any:
     if whole_number and value.is_floating_point():
         value = value.round()
     return value.to(node.dtype).reshape(node.shape)
+
+
+def replay(nodes: Sequence[Node], values: dict[Key, Any], device: torch.device) -> Any:
+    """Add to `values` those of `nodes` that it lacks, and return the last node's."""
+    for node in nodes:
+        if node.key not in values:
+            values[node.key] = _replay(node, values, device)
+    return values[nodes[-1].key]
 
 
 def _replay(node: Node, values: dict[Key, Any], device: torch.device) -> Tensor:

@@ -16,7 +16,7 @@ import torch
 from ...base.swapping import swapped
 from ...base.world import World
 from ...data.batches import count_items
-from ..losses import EMPTY_WEIGHT, Mean, Sum
+from ..losses import EMPTY_WEIGHT, Mean, Sum, with_count
 from .evaluation import Evaluation, share_of
 from .evidence import Unmergeable
 from .gathering import gather_whole
@@ -116,7 +116,9 @@ class Merger:
                     return self.settlement.settle(evaluation, counts)
                 except Unmergeable as error:
                     reason = str(error)
-            return self._gather_or_refuse(evaluation.batch, counts, reason, evaluation.whole is None).by_items()
+            gathered = self._gather_or_refuse(evaluation.batch, counts, reason, evaluation.whole is None)
+            evaluation.entries = gathered.entries
+            return gathered.by_items()
 
     def merged(self, evaluation: Evaluation) -> Mean | Sum:
         """`guess`, or else `settle`, where no other exchange is due that could tell whether all ranks had a guess."""
@@ -143,6 +145,9 @@ class Merger:
                 self.by_items.add(form)
         if form in self.by_items or not formulas:
             return evaluation.by_items()
+        if evaluation.entries:  # a term counts for what its loss does, so that a validation's terms add up to it
+            for name in trace.terms({node.key for node in formulas[0].nodes}):
+                evaluation.entries[name] = formulas[0].weighted(evaluation.entries[name], trace)
         return formulas[0].weighted(evaluation.value, trace)
 
     def _as_when_called(self) -> AbstractContextManager[object]:
@@ -175,9 +180,10 @@ class Merger:
 
         def traced(*args: Any) -> Evaluation:
             tracer = Tracer(subject.with_sites)
-            result, rest = subject.split(tracer.run(subject.fn, *args))
+            result, rest, entries = tracer.run(subject.call, *args)
             is_chunk = subject.returns_more and args[-1] is not batch.content
             evaluation = Evaluation(result, rest, tracer, Batch(args[-1], count_items(args[-1])) if is_chunk else batch)
+            evaluation.entries = dict(entries)
             subject.check(evaluation.value)
             return evaluation
 
@@ -199,9 +205,9 @@ class Merger:
         with swapped(self.world, "alone", True):
             called = self.alone.call(whole)
             result = self.alone.merged(called)
-        if isinstance(result, Mean) and result.count is None:
-            result = Mean(result.value, whole.items)
-        evaluation = Evaluation(share_of(result, share), (), None, batch)
+        evaluation = Evaluation(share_of(with_count(result, whole.items), share), (), None, batch)
+        for name, entry in called.entries.items():
+            evaluation.entries[name] = share_of(with_count(entry, whole.items), share)
         evaluation.whole = called
         self.settlement.formula = None
         return evaluation

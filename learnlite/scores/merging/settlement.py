@@ -1,6 +1,7 @@
 """Merge a traced loss by its formula: find the one that fits this step, exchange its numbers, and evaluate it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from ...base.world import Number, World
 from ..losses import EMPTY_WEIGHT, Mean, Sum, as_number
 from .evaluation import Evaluation, share_of
 from .evidence import Unmergeable
-from .formula import Formula
+from .formula import Formula, replay
 from .knowledge import Knowledge, Part, Situation
 from .trace import Trace
 from .trials import Subject
@@ -28,6 +29,7 @@ class Settlement:
         self.formula: Formula | None = None
         self.calls = 0
         self.functions: set[str] | None = None  # that the loss has called on this rank
+        self.has_entries = False  # of a dict, which need the merged numbers
         self.uses_world = False  # then some of its numbers are the whole batch's, and batches count by their items
 
     @property
@@ -35,17 +37,19 @@ class Settlement:
         """Whether the latest formula takes more than weighting each rank's own result."""
         if self.formula is None:
             return False
-        return self.uses_world or len(self.situation) > 1 or not self.formula.is_one_reduction
+        return self.uses_world or self.has_entries or len(self.situation) > 1 or not self.formula.is_one_reduction
 
     def trace(self, evaluation: Evaluation) -> Trace:
         tracer = evaluation.tracer
         assert tracer is not None
         self.subject.with_sites &= not tracer.compiled
-        return Trace(tracer.calls, evaluation.value, evaluation.batch.items, self.subject.with_sites)
+        return Trace(
+            tracer.calls, evaluation.value, evaluation.batch.items, self.subject.with_sites, evaluation.entries
+        )
 
     def as_before(self, evaluation: Evaluation) -> Mean | Sum | None:
         """This rank's own result, weighted, if that sufficed at the latest step and nothing has changed here."""
-        if self.formula is None or self.needs_exchange or self._new_functions(evaluation):
+        if self.formula is None or self.needs_exchange or evaluation.entries or self._new_functions(evaluation):
             return None
         trace = self.trace(evaluation)
         return self.formula.weighted(evaluation.value, trace) if self._formula_serves([trace]) else None
@@ -62,8 +66,8 @@ class Settlement:
             if result := self._evaluate(self.formula, evaluation, parts, doubt):
                 return result
         recheck, self.formula = is_new or self._is_recheck_due(), None
-        flags = [counts, evaluation.declared is not None, not self.subject.with_sites]
-        anyone_counts, anyone_declared, anyone_compiled = self.world.any_of(flags, "the loss")
+        flags = [counts, evaluation.declared is not None, not self.subject.with_sites, bool(evaluation.entries)]
+        anyone_counts, anyone_declared, anyone_compiled, self.has_entries = self.world.any_of(flags, "the loss")
         if anyone_declared:
             return self._as_others_declared(evaluation)
         if anyone_compiled and self.subject.with_sites:  # ranks can reach the recompile limit at different shapes
@@ -144,11 +148,18 @@ class Settlement:
         for guard, is_harmless in zip(formula.guards, harmless):
             if bool(values[guard.key]) != guard.value and not is_harmless:
                 return None
-        # A batch that counts for nothing keeps its own graph, as its backward pass may hold collectives.
-        value = values[formula.template.root.key] if traces else evaluation.value
-        if self.uses_world:
-            return Mean(value, items)
-        return share_of(Sum(value) if formula.summed else Mean(value, all_weight + EMPTY_WEIGHT), share)
+
+        def own_part(value: Any) -> Mean | Sum:
+            if self.uses_world:
+                return Mean(value, items)
+            return share_of(Sum(value) if formula.summed else Mean(value, all_weight + EMPTY_WEIGHT), share)
+
+        if not traces:  # a batch that counts for nothing keeps its own graph, as its backward pass may hold collectives
+            evaluation.entries = {}
+            return own_part(evaluation.value)
+        for name, nodes in traces[0].terms(values).items():
+            evaluation.entries[name] = own_part(replay(nodes, values, device))
+        return own_part(values[formula.template.root.key])
 
     def _harmless_branches(self, formula: Formula, traces: Sequence[Trace]) -> list[Number]:
         """For each guard, how many traces took its other side and still came to the template's form."""

@@ -2,7 +2,7 @@
 
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
@@ -59,7 +59,14 @@ class Node:
 class Trace:
     """`root` is the result, `guards` are comparisons that the code branched on, and `escapes` numbers that it read."""
 
-    def __init__(self, calls: Sequence[Call], result: Any, items: int, with_sites: bool = True) -> None:
+    def __init__(
+        self,
+        calls: Sequence[Call],
+        result: Any,
+        items: int,
+        with_sites: bool = True,
+        entries: Mapping[str, Any] | None = None,
+    ) -> None:
         self.items = items
         self.nodes: dict[Key, Node] = {}  # operands first, so that a long chain is pickled without recursion
         self.guards: list[Node] = []
@@ -80,7 +87,14 @@ class Trace:
             if node.operands and getattr(node.value, "requires_grad", False) and not node.requires_grad:
                 # It was computed inside an autograd function, whose own backward must not be lost.
                 node.func, node.operands, node.requires_grad = None, [], True
+        self._made[id(result)] = self.root
+        self._entries = {name: self._made.get(id(value)) for name, value in (entries or {}).items()}
         self._made = {}
+
+    def terms(self, known: Collection[Key]) -> dict[str, list[Node]]:
+        """Those entries of a dict loss that follow from `known` nodes alone, each with the steps that lead to it."""
+        steps = {name: in_order([node], known) for name, node in self._entries.items() if node}
+        return {name: nodes for name, nodes in steps.items() if all(x.operands or x.key in known for x in nodes)}
 
     @cached_property
     def places(self) -> dict[int, list[Place]]:

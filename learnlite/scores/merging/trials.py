@@ -17,6 +17,7 @@ from ...data.rows import Rows, find_rows, join, map_columns
 from ..losses import Mean, Sum
 from .evidence import Trial
 from .rehearsal import Rehearsal
+from .results import Result, read_loss, split_outputs
 from .trace import Trace
 from .tracer import Tracer
 
@@ -60,13 +61,16 @@ class Subject:
     roots: Sequence[object] = ()
     model: nn.Module | None = None  # if the call runs it
     returns_more: bool = False  # it may return `(loss, output, target)`
+    training: bool | None = None  # whether a loss is trained on, or validated; None for a metric
     with_sites: bool = True  # False once part of it has run in a compiled graph, which has no call stack
 
-    def split(self, result: Any) -> tuple[Any, tuple[Any, ...]]:
-        """The loss, and what else was returned."""
-        if self.returns_more and type(result) in (tuple, list):
-            return result[0], tuple(result[1:])
-        return result, ()
+    def call(self, *args: Any) -> Result:
+        """`fn(*args)`. It runs under the tracer, which must see a dict's entries being added up."""
+        returned = self.fn(*args)
+        if self.training is None:
+            return Result(returned)
+        loss, rest = split_outputs(returned, args[-1]) if self.returns_more else (returned, ())
+        return read_loss(loss, rest, self.training)
 
     @property
     def reads_an_iterator(self) -> bool:
@@ -77,7 +81,7 @@ class Subject:
         """The loss of `content`, from no hidden state of an earlier batch, whose rows would not match."""
         if callable(reset := getattr(self.model, "reset", None)):
             reset()
-        return self.split(self.invoke(partial(tracer.run, self.fn), content))[0]
+        return self.invoke(partial(tracer.run, self.call), content).loss
 
     def rehearsal(self, world: World) -> Rehearsal:
         return Rehearsal(world, [self.fn, *self.roots])

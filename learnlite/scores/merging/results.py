@@ -1,0 +1,57 @@
+"""The forms in which a loss may give its result."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from ...data.batches import is_pair
+from ..losses import Mean, Sum, form_of, is_one_number
+
+
+class Result(NamedTuple):
+    """One loss, the output and target if they were returned too, and the entries to log."""
+
+    loss: Any
+    rest: tuple[Any, ...] = ()
+    entries: Mapping[str, Any] = {}
+
+
+class NoLoss(Mean):
+    """What a model that computes no loss in eval mode is validated with: it counts for nothing."""
+
+    def __init__(self) -> None:
+        super().__init__(torch.full((), math.nan, device="cpu"), 0.0)
+
+
+def split_outputs(returned: Any, batch: Any) -> tuple[Any, tuple[Any, ...]]:
+    """What a `compute_loss` has returned, as its loss and the rest."""
+    if type(returned) is list and returned and all(isinstance(each, Mapping) for each in returned):
+        return None, (returned, batch[1] if is_pair(batch) else None)  # a detector's output in eval mode
+    if type(returned) in (tuple, list):
+        return returned[0], tuple(returned[1:])
+    return returned, ()
+
+
+def read_loss(loss: Any, rest: tuple[Any, ...], training: bool) -> Result:
+    """A dict's loss is its "loss" entry, or else the sum of its entries."""
+    if loss is None and rest and not training:
+        return Result(NoLoss(), rest)
+    if not isinstance(loss, Mapping):
+        return Result(loss, rest)
+    if type(loss) is not dict and "loss" in loss:  # a library's output, which also holds the logits
+        entries = {name: value for name, value in loss.items() if getattr(value, "shape", None) == ()}
+    else:
+        entries = dict(loss)
+    values = {name: entry.value if isinstance(entry, Mean | Sum) else entry for name, entry in entries.items()}
+    for name, value in values.items():
+        if not isinstance(name, str) or not is_one_number(value):
+            raise ValueError(
+                f"A dict loss holds one number under each name, but {name!r} is {form_of(value)}. Reduce it, "
+                "e.g. with .mean(). If it is the model's output, return (loss, output, target) from compute_loss."
+            )
+    if "loss" in loss:
+        entries.pop("loss", None)
+        return Result(loss["loss"], rest, entries)
+    return Result(sum(values.values()), rest, entries)

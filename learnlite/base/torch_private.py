@@ -242,6 +242,11 @@ def running_eagerly() -> AbstractContextManager[object]:
     return torch.compiler.set_stance("force_eager") if PRELOADED in sys.modules else nullcontext()
 
 
+def forked_after_gpu_start() -> bool:
+    """Whether this process can use no GPU, because the driver was started before it was forked."""
+    return bool(torch.cuda._is_in_bad_fork() or torch.xpu._is_in_bad_fork())
+
+
 def unwatched() -> AbstractContextManager[object]:
     """No `TorchFunctionMode` sees the calls of a block."""
     return torch._C.DisableTorchFunction()

@@ -1,4 +1,4 @@
-"""The program that the template process runs: import torch once, then fork a rank at each request."""
+"""The program that the template process runs: import torch and the libraries once, and fork a rank at each request."""
 
 import gc
 import importlib
@@ -6,13 +6,14 @@ import os
 import pickle
 import signal
 import sys
-from contextlib import suppress
+from contextlib import redirect_stderr, redirect_stdout, suppress
+from multiprocessing.connection import Connection
 
 
 def main() -> None:
     """Serve the parent's requests, and end when it does."""
     requests = sys.stdin.buffer
-    answers = open(pickle.load(requests), "wb", buffering=0)  # noqa: SIM115
+    answers = Connection(pickle.load(requests), readable=False)
     gc.disable()  # before the heavy imports, which it would only slow down
     from ..base.torch_private import PRELOADED
     from . import rank
@@ -26,7 +27,9 @@ def main() -> None:
         while True:
             number, action, argument = pickle.load(requests)
             if action == "poll":
-                answer = _exit_code(argument)
+                answer: object = _exit_code(argument)
+            elif action == "import":
+                answer = _import(*argument)
             else:
                 answer = os.fork()
                 if answer == 0:
@@ -34,8 +37,26 @@ def main() -> None:
                     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
                     os.setsid()
                     rank.serve(argument)
-            answers.write(pickle.dumps((number, answer)))
+            answers.send((number, answer))
     os._exit(0)
+
+
+def _import(modules: list[str], folder: str, path: list[str], variables: dict[str, str]) -> dict[str, str] | None:
+    """The files of all modules that were new to this process; None if that has left it unfit to fork."""
+    from . import libraries, preload, rank
+
+    os.chdir(folder)
+    sys.path[:] = path
+    importlib.invalidate_caches()
+    os.environ.clear()
+    os.environ.update(variables)
+    before = set(sys.modules)
+    gc.disable()
+    with redirect_stdout(rank.STDOUT), redirect_stderr(rank.STDERR):  # a library may keep them, as for its log
+        fit_to_fork = preload.import_for_ranks(modules)
+    gc.freeze()
+    gc.enable()
+    return libraries.imported_files(besides=before) if fit_to_fork else None
 
 
 def _exit_code(pid: int) -> int | None:

@@ -18,6 +18,7 @@ from .environment import Environment
 from .pool import Pool
 from .rank import Task
 from .serialize import Serializer
+from .template import preload_libraries
 from .unpicklable import find_unpicklable
 from .write_back import find_objects, write_back
 
@@ -105,6 +106,7 @@ def _run(
         # NCCL refuses two ranks on one GPU.
         backend = "gloo" if None in gpus or len(set(gpus)) < len(gpus) else group.default_backend(gpu(0))
         shared = backend, Environment(), path, serializer.finish()
+        preload_libraries(serializer.modules, timeout)
         pool.start([Task(launch, len(gpus), index, *shared) for launch, index in zip(launches, gpus)])
 
         received: list[int] = []

@@ -212,7 +212,8 @@ class Pool:
             worker.state = content
         else:
             worker.done, worker.watch = True, None
-            worker.failure, worker.has_state = content
+            worker.failure, worker.has_state, modules = content
+            template.imported_on_ranks.update(modules)
             if worker.failure:
                 self.failed.append(worker)
 

@@ -29,7 +29,9 @@ from ..distributed.launch.rendezvous import meet
 from .calls import relay_calls, shared_objects
 from .environment import Environment
 from .failure import Failure
+from .libraries import imported_files
 from .logs import relay_logs
+from .preload import catch_up
 from .serialize import Deserializer
 from .template import FORKS
 from .write_back import write_state
@@ -87,14 +89,17 @@ class _Parent:
 
 
 class _Output(io.TextIOBase):
-    """Sends whole lines to the parent's stream of the same name."""
+    """Sends whole lines to the parent's stream of the same name. In the template, it drops them."""
 
     encoding = "utf-8"
 
-    def __init__(self, parent: _Parent, name: str) -> None:
-        self.parent, self.name, self.held, self.real = parent, name, "", getattr(sys, name)
+    def __init__(self, name: str) -> None:
+        self.parent: _Parent | None = None
+        self.name, self.held, self.real = name, "", getattr(sys, name)
 
     def write(self, text: str) -> int:
+        if self.parent is None:
+            return len(text)
         if os.getpid() != self.parent.pid:  # a forked loader worker
             os.write(self.fileno(), text.encode(errors="replace"))
         else:
@@ -105,11 +110,14 @@ class _Output(io.TextIOBase):
 
     def flush(self) -> None:
         text, self.held = self.held, ""
-        if text and os.getpid() == self.parent.pid:
+        if text and self.parent and os.getpid() == self.parent.pid:
             self.parent.send("print", self.name, text)
 
     def fileno(self) -> int:
         return int(self.real.fileno())
+
+
+STDOUT, STDERR = _Output("stdout"), _Output("stderr")
 
 
 def main() -> None:
@@ -124,6 +132,7 @@ def serve(contact: Contact) -> NoReturn:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         parent = _Parent(contact)
         _redirect(parent)
+        inherited = set(sys.modules)
         task = parent.inbox.get()
         result = mutable = failure = None
         kept: list[Any] = []
@@ -141,7 +150,7 @@ def serve(contact: Contact) -> NoReturn:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         sys.stdout.flush()
         sys.stderr.flush()
-        parent.send("done", failure, mutable is not None)
+        parent.send("done", failure, mutable is not None, list(imported_files(besides=inherited)))
         while True:
             try:
                 with open(parent.inbox.get(), "r+b") as file:
@@ -163,13 +172,15 @@ def _redirect(parent: _Parent) -> None:
             known = next(kind for kind in category.__mro__ if kind.__module__ == "builtins")
             parent.send("warn", str(message), known, filename, lineno)
 
-    sys.stdout, sys.stderr = _Output(parent, "stdout"), _Output(parent, "stderr")
+    STDOUT.parent = STDERR.parent = parent
+    sys.stdout, sys.stderr = STDOUT, STDERR
     warnings.showwarning = warn  # type: ignore[assignment]
     screen.relay = lambda *message: parent.send("show", *message)
 
 
 def _prepare(task: Task, parent: _Parent) -> tuple[Any, list[Any], list[Any]]:
     launch = task.launch
+    catch_up(launch.rank)
     task.environment.adopt(task.local_size)
     os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)
     variables = {

@@ -35,6 +35,7 @@ class Serializer(cloudpickle.Pickler):
         self.file, self.buffer, self.unparking = file, io.BytesIO(), unparking
         self.blocks: dict[tuple[Any, ...], _Block] = {}
         self.code: list[Any] = []  # every function and class met
+        self.modules: set[str] = set()  # those that were met, or that define any of `code`
         super().__init__(self.buffer, protocol=5)
 
     def finish(self) -> int:
@@ -72,8 +73,10 @@ class Serializer(cloudpickle.Pickler):
             return _array, (block, obj.shape, obj.dtype, order)
         if kind is types.CodeType:  # cloudpickle would drop the file name, and with it a traceback's source lines
             return marshal.loads, (marshal.dumps(obj),)
-        if isinstance(obj, types.ModuleType) and kind is not types.ModuleType and sys.modules.get(obj.__name__) is obj:
-            return importlib.import_module, (obj.__name__,)  # cloudpickle knows no subclass, such as cudnn's
+        if isinstance(obj, types.ModuleType) and sys.modules.get(obj.__name__) is obj:
+            self.modules.add(obj.__name__)
+            if kind is not types.ModuleType:
+                return importlib.import_module, (obj.__name__,)  # cloudpickle knows no subclass, such as cudnn's
         if kind is torch.device and obj.type not in ("cpu", "meta"):
             return _read_device, (str(obj),)
         if kind is _Block:
@@ -88,6 +91,7 @@ class Serializer(cloudpickle.Pickler):
             raise TypeError("it is an open file")
         if isinstance(obj, type | types.FunctionType):
             self.code.append(obj)
+            self.modules.add(str(obj.__module__))
         return super().reducer_override(obj)
 
     def _block(self, key: tuple[Any, ...], owner: Any, content: Callable[[], np.ndarray], on_gpu: bool) -> "_Block":

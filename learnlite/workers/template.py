@@ -10,11 +10,14 @@ import selectors
 import subprocess
 import sys
 import threading
+from collections.abc import Iterable
 from contextlib import suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from ..distributed.comm.transport import RankFailure
+from .libraries import Version, libraries_behind
 from .watch import Watch, status
 
 FORKS = sys.platform == "linux"
@@ -58,9 +61,25 @@ class Template:
         reading, writing = os.pipe()
         self.process = python("fork_server", pass_fds=[writing])
         os.close(writing)
-        self.answers = open(reading, "rb", buffering=0)  # noqa: SIM115
+        self.answers = Connection(reading, writable=False)
         self.asked = self.answered = 0
+        self.requested: set[str] = set()
+        self.imported: list[Version] = []
         self._send(writing)
+
+    def preload(self, modules: list[str], timeout: float) -> bool:
+        """Have it import `modules`. False if they have left it unfit to fork, which ends it."""
+        if self.requested.issuperset(modules):
+            return True
+        files = None
+        try:
+            files = self.ask("import", (modules, os.getcwd(), sys.path, dict(os.environ)), timeout)
+        finally:
+            if files is None:  # after an interrupt too, since the answer is then unknown
+                self.close()
+        self.requested.update(modules)
+        self.imported += [Version(name, file) for name, file in (files or {}).items()]
+        return files is not None
 
     def ask(self, action: str, argument: object, timeout: float) -> Any:
         """Send a request, and wait for its answer. A template that gives none is ended, to be replaced."""
@@ -72,7 +91,7 @@ class Template:
                 self._send((self.asked, action, argument))
                 while self.answered != self.asked:  # an interrupt may have left an earlier answer unread
                     if selector.select(0.05):
-                        self.answered, answer = pickle.load(self.answers)
+                        self.answered, answer = self.answers.recv()
                     elif watch.expired():
                         self.close()
                         raise RankFailure(f"The process that starts ranks timed out after {timeout:g} s. Try again.")
@@ -113,6 +132,9 @@ class Forked:
 
 
 _template: Template | None = None
+_left_to_ranks: set[str] = set()  # the packages whose import a fork does not survive
+imported_on_ranks: set[str] = set()
+"""What the latest ranks had to import themselves, as inside a function."""
 
 
 def warm_up() -> Template | None:
@@ -122,6 +144,20 @@ def warm_up() -> Template | None:
         _close()
         _template = Template()
     return _template if FORKS else None
+
+
+def preload_libraries(modules: Iterable[str], timeout: float) -> None:
+    """Import once, in the template, the libraries that ranks will need for `modules`."""
+    if not (template := warm_up()):
+        return
+    if not all(version.is_current() for version in template.imported):
+        template.close()
+        return preload_libraries(modules, timeout)
+    for package, names in libraries_behind([*modules, *imported_on_ranks]).items():
+        if package not in _left_to_ranks and not template.preload(names, timeout):
+            _left_to_ranks.add(package)
+            return preload_libraries(modules, timeout)
+    imported_on_ranks.clear()
 
 
 def start_rank(contact: object, timeout: float) -> "Forked | subprocess.Popen[bytes]":

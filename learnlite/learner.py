@@ -32,6 +32,8 @@ from .distributed.parallel import ParallelTrainer
 from .distributed.recorder import DistributedRecorder
 from .distributed.trainer import DistributedTrainer, GpuIds, Trainer, trainer_among
 from .history.settings import plain_hparams
+from .interpret.collect import interpret
+from .interpret.results import Interpretation
 from .loop.callback import Callback
 from .loop.events import check_callback
 from .loop.groups import Layers, LearningRate
@@ -257,6 +259,16 @@ class Learner:
         """
         outputs, targets = self._evaluate(Kind.PREDICT, Run.predict, dl, local)
         return activ(outputs) if activ else outputs, targets
+
+    def interpret(
+        self, dl: Loader | None = None, classes: Sequence[object] | None = None, local: bool = False
+    ) -> Interpretation:
+        """The confusion matrix and the items of highest loss. `dl` and `local` are as for `validate`.
+
+        `classes` are the classes' names, by default those of the dataset.
+        """
+        self._require_loss()
+        return interpret(self, dl, classes, local)
 
     def to_distributed(
         self,

@@ -1,0 +1,1 @@
+"""`learn.interpret()`: where a model goes wrong."""

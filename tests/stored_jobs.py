@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR, StepLR
 from torch.utils.data import DataLoader
 
-from learnlite import Callback, Checkpoint, EarlyStopping, Schedule, accuracy
+from learnlite import Callback, Checkpoint, EarlyStopping, Schedule, accuracy, log
 from tests.support import On, items, learner, net
 
 
@@ -45,4 +45,17 @@ def numpy_job(path, *more):
     schedule = Schedule(partial(LambdaLR, lr_lambda=lambda epoch: np.cos(epoch / 6)))
     learn = learner(path=path)
     learn.fit(3, 0.1, callbacks=[Checkpoint(2, keep=1), Scores(), schedule, *more], resume=True)
+    return learn
+
+
+def logging_job(*more, resume=False):
+    """It goes by steps, and logs in training and in validation, with one name that comes late."""
+
+    def note(_, state):
+        log("inputs", state.last_input.mean())
+        if state.train and state.iteration >= 3:
+            log("late", state.iteration)
+
+    learn = learner(metrics=[accuracy], callbacks=[On(batch_begin=note), *more], hparams={"net": {"width": 5}})
+    learn.to_distributed(nprocs=2).fit(steps=5, validate_every=2, lr=0.1, resume=resume)
     return learn

@@ -22,6 +22,8 @@ def describe_fit(learn: "Learner") -> dict[str, Any]:
     schedules = [_schedule_name(each) for each in run.events.callbacks if isinstance(each, OneCycle | Schedule)]
     return {
         "epochs": run.state.n_epochs,
+        "steps": run.state.n_steps,
+        "validate_every": run.state.validate_every,
         "seed": learn.seed,
         "seed_given": learn.bookkeeping.seed_given,
         "model": type(learn.bare_model).__name__,

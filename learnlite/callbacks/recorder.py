@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..history.files import TIMINGS
+from ..history.files import POSITIONS, TIMINGS
 from ..history.history import History, mean_loss, named_timings
 from ..history.names import score_names
 from ..loop.callback import LearnerCallback
@@ -86,10 +86,16 @@ class Recorder(LearnerCallback):
         }
         losses, weights = np.array(merged["train/loss"].values), np.array(merged["train/loss"].weights)
         rates = np.array(merged["lr"].values)
-        return History(run, losses, self._scores(), rates, named_timings(self.timings()), weights)
+        logged = {name: (np.array(each.steps), np.array(each.values)) for name, each in self.record.logged().items()}
+        timings = named_timings(self.timings())
+        return History(run, losses, self._scores(), rates, timings, weights, self.positions(), logged)
+
+    def positions(self, start: int = 0) -> np.ndarray:
+        """The epoch and the step of each row from `start` on."""
+        return np.column_stack([self.record.own[f"time/{name}"].values[start:] for name in POSITIONS])
 
     def timings(self, start: int = 0) -> np.ndarray:
-        """This rank's timings from epoch `start` on: a row per epoch, with the columns of the history files."""
+        """This rank's timings from row `start` on, with the columns of the history files."""
         columns = [self.record.own[f"time/{name}"] for name in TIMINGS[1:]]
         return np.column_stack([columns[0].steps[start:], *(column.values[start:] for column in columns)])
 

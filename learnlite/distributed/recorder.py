@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class DistributedRecorder(LearnerCallback):
-    """Writes this rank's history under `learn.path/cache_dir` after each epoch and at train end.
+    """Writes this rank's history under `learn.path/cache_dir` every few seconds, and with each checkpoint.
 
     `read_metrics` merges the ranks' files. They are named by global rank, whatever `cuda_id` is.
     """
@@ -50,7 +50,7 @@ class DistributedRecorder(LearnerCallback):
             "started": record.started,
             "status": "running",
             "world_size": world.size,
-            "names": recorder.score_names,
+            "names": list(recorder.score_names),
             "higher_is_better": recorder.higher_is_better,
             **recorder.description,
             "device": world.device.type,
@@ -71,36 +71,44 @@ class DistributedRecorder(LearnerCallback):
             settled = settled or current_run(self._folder).get("attempt") == self._run["attempt"]
             seeing = world.gather(settled, "the history folder")
         self._writer = RankWriter(self._folder, self._run, world.rank)
+        learn.current_run.exits.callback(setattr, self, "_writer", None)
         self.on_flush()
 
     def on_flush(self, **_: object) -> None:
         if self._writer:
-            self._write(self._writer, "running")
+            self._write(self._writer)
 
     def on_train_end(self, exception: BaseException | None, **_: object) -> None:
-        writer, self._writer = self._writer, None
         recorder = self.learn.recorder
-        if writer is None:
+        if self._writer is None:
             return
-        self._write(writer, recorder.status)
+        self._write(self._writer)
         if self._owner:
             error = {} if exception is None else {"error": f"{type(exception).__name__}: {exception}".splitlines()[0]}
             write_json(self._folder / RUN_FILE, {**self._run, "status": recorder.status, **error})
         if exception is None:  # before the last checkpoint says that nothing is left to do
             self.learn.world.barrier("the history files")
 
-    def _write(self, writer: RankWriter, status: str) -> None:
+    def _write(self, writer: RankWriter) -> None:
         recorder = self.learn.recorder
-        batch, epoch = writer.rows("losses"), writer.rows("metrics")
+        if writer.names != recorder.score_names:  # a metric's result has shown which columns it has
+            writer.rename_scores(recorder.score_names)
+            self._run |= {"names": writer.names, "higher_is_better": recorder.higher_is_better}
+            if self._owner:
+                write_json(self._folder / RUN_FILE, self._run)
+        done = writer.rows
         losses = recorder.record.own["train/loss"]
         scores = [recorder.record.own[f"valid/{name}"] for name in recorder.score_names]
         new: dict[str, ArrayLike] = {
-            "losses": losses.values[batch:],
-            "weights": losses.weights[batch:],
-            "batch_weights": recorder.record.merged["train/loss"].weights[batch:],
-            "lrs": recorder.record.merged["lr"].values[batch:],
-            "metrics": np.column_stack([score.values[epoch:] for score in scores]),
-            "metric_weights": np.column_stack([score.weights[epoch:] for score in scores]),
-            "timings": recorder.timings(epoch),
+            "losses": losses.values[done("losses") :],
+            "weights": losses.weights[done("weights") :],
+            "metrics": np.column_stack([score.values[done("metrics") :] for score in scores]),
+            "metric_weights": np.column_stack([score.weights[done("metric_weights") :] for score in scores]),
+            "timings": recorder.timings(done("timings")),
         }
-        writer.write(new, status)
+        if self.learn.world.rank == 0:
+            merged = recorder.record.merged
+            new["batch_weights"] = merged["train/loss"].weights[done("batch_weights") :]
+            new["lrs"], new["positions"] = merged["lr"].values[done("lrs") :], recorder.positions(done("positions"))
+            writer.append_logged({name: (each.steps, each.values) for name, each in recorder.record.logged().items()})
+        writer.write(new, recorder.status)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from .compare import earlier_runs, read_runs, result
 from .history import History
+from .logged import logged_groups, logged_table
 from .read import read_history
 from .settings import differences
 from .table import aligned_table, duration_text, score_text, shortened
@@ -29,6 +30,7 @@ def main(argv: list[str] | None = None, others: dict[str, str] | None = None) ->
     for command in show, plot:
         command.add_argument("folders", metavar="DIR", nargs="+")
         command.add_argument("--all", action="store_true", help="with each folder's earlier runs")
+        command.add_argument("--logged", metavar="NAME", action="append", help="pick logged values; * is a wildcard")
     plot.add_argument("--label", dest="labels", metavar="TEXT", action="append", help="once for each run, in order")
     plot.add_argument("-o", "--output", metavar="FILE", default="history.png", help="default: %(default)s")
     plot.add_argument("--ranks", action="store_true", help="show the ranks of one run side by side")
@@ -53,14 +55,21 @@ def main(argv: list[str] | None = None, others: dict[str, str] | None = None) ->
 
 def _show(args: argparse.Namespace) -> None:
     history = read_history(args.folders[0], per_rank=False)
+    logged = _pick_logged([history], args.logged)
     if args.json:
-        print(json.dumps(_as_json(history), indent=1))
+        print(json.dumps(_as_json(history, logged), indent=1))
     elif args.csv:
-        _write_csv({name: values.tolist() for name, values in history.columns.items()})
+        if args.logged:
+            rows = [(name, *row) for name in logged for row in zip(*(each.tolist() for each in history.logged[name]))]
+            _write_csv(dict(zip(("name", "batch", "value"), zip(*rows))))
+        else:
+            _write_csv({name: values.tolist() for name, values in history.columns.items()})
         if not history.finished:
             print(f"learnlite: {history.summary()}", file=sys.stderr)
     else:
         print(history)
+        if logged:
+            print(f"\n{logged_table(history, logged)}")
         if earlier := earlier_runs(args.folders[0]):
             print(f"--all compares it with the {len(earlier)} earlier run(s) in this folder.")
 
@@ -68,12 +77,16 @@ def _show(args: argparse.Namespace) -> None:
 def _show_several(args: argparse.Namespace) -> None:
     """A line per run: the settings that differ, its results, and how it ended."""
     runs = read_runs(args.folders, args.all, per_rank=False)
-    if args.json:
-        print(json.dumps([{"name": name, **_as_json(history)} for name, history in runs], indent=1))
-        return
     histories = [history for _, history in runs]
+    logged = _pick_logged(histories, args.logged or [])
+    if args.json:
+        print(json.dumps([{"name": name, **_as_json(history, logged)} for name, history in runs], indent=1))
+        return
     scores = dict.fromkeys(name for history in histories for name in history.names)
     results = dict(result(histories, name) for name in ["train_loss", *scores])
+    for name in logged:
+        last = [float(each.logged[name][1][-1]) if name in each.logged else math.nan for each in histories]
+        results[f"last logged {name}"] = last
     seconds = [float(history["time"].sum()) for history in histories]
     names, statuses = [name for name, _ in runs], [history.run["status"] for history in histories]
     settings = {
@@ -88,9 +101,19 @@ def _show_several(args: argparse.Namespace) -> None:
     print(aligned_table({"run": names, **texts, "time": list(map(duration_text, seconds)), "status": statuses}))
 
 
-def _as_json(history: History) -> dict[str, object]:
+def _pick_logged(histories: Sequence[History], patterns: Sequence[str] | None) -> list[str]:
+    return [name for group in logged_groups(histories, patterns) for name in group]
+
+
+def _as_json(history: History, names: Sequence[str]) -> dict[str, object]:
     columns = {name: _numbers(values.tolist()) for name, values in history.columns.items()}
-    return {"run": history.run, "epochs": [dict(zip(columns, row)) for row in zip(*columns.values())]}
+    rows = [dict(zip(columns, row)) for row in zip(*columns.values())]
+    logged = {
+        name: {"steps": steps.tolist(), "values": _numbers(values.tolist())}
+        for name, (steps, values) in history.logged.items()
+        if name in names
+    }
+    return {"run": history.run, "epochs": rows, "logged": logged}
 
 
 def _numbers(values: Iterable[float]) -> list[float | None]:
@@ -111,7 +134,7 @@ def _plot(args: argparse.Namespace) -> None:
     from .plots import plot_metrics, plot_ranks  # matplotlib would triple the time of `show`
 
     if not args.ranks:
-        figure = plot_metrics(args.folders, labels=args.labels, earlier=args.all)
+        figure = plot_metrics(args.folders, labels=args.labels, earlier=args.all, logged=args.logged)
     elif args.all or len(args.folders) > 1:
         raise ValueError("--ranks takes one folder.")
     else:

@@ -11,15 +11,18 @@ from typing import Any
 
 import numpy as np
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RUN_FILE = "run.json"
+POSITIONS = ("epoch", "step")
 TIMINGS = ("last_batch", "seconds", "train_seconds", "items", "data_wait", "rank_wait")
 PER_BATCH = ("losses", "weights", "batch_weights", "lrs")
-ON_RANK_0 = ("batch_weights", "lrs")  # they are the same on all ranks
-PER_EPOCH = ("metrics", "metric_weights", "timings")
+SCORES = ("metrics", "metric_weights")
+TABLES = (*PER_BATCH, *SCORES, "timings", "positions", "logged")
+ON_RANK_0 = ("batch_weights", "lrs", "positions", "logged")  # they are the same on all ranks
+SINCE_VERSION = {"batch_weights": 2, "positions": 3, "logged": 3}
 RUN_KEYS = {"run_id": str, "world_size": int, "names": list, "status": str}
 RANK_KEYS = {"run_id": str, "status": str, "files": dict}
-RANK_FILE = re.compile(rf"({'|'.join(PER_BATCH + PER_EPOCH)})_(\d+)\.npy|rank_(\d+)\.json")
+RANK_FILE = re.compile(rf"({'|'.join(TABLES)})_(\d+)\.npy|rank_(\d+)\.json")
 
 
 class HistoryError(ValueError):
@@ -30,16 +33,17 @@ class MissingHistory(HistoryError, FileNotFoundError):
     """A history folder, or one of its files, is not there."""
 
 
-def tables_of(rank: int) -> list[str]:
-    """The tables that a rank writes."""
-    return [table for table in PER_BATCH + PER_EPOCH if rank == 0 or table not in ON_RANK_0]
+def tables_of(rank: int, run: Mapping[str, Any]) -> list[str]:
+    """The tables that a rank of `run` writes."""
+    known = [table for table in TABLES if SINCE_VERSION.get(table, 0) <= run.get("format_version", FORMAT_VERSION)]
+    return [table for table in known if rank == 0 or table not in ON_RANK_0]
 
 
 def row_shape(table: str, n_scores: int) -> tuple[int, ...]:
-    """The shape of one row of a table."""
+    """The shape of one row of a table. A logged value's row is its name's index, its step and the value."""
     if table in PER_BATCH:
         return ()
-    return (len(TIMINGS) if table == "timings" else n_scores,)
+    return ({"timings": len(TIMINGS), "positions": len(POSITIONS), "logged": 3}.get(table, n_scores),)
 
 
 def partial_of(path: Path) -> Path:
@@ -87,9 +91,11 @@ class GrowingArray:
 
     def append(self, values: np.ndarray) -> None:
         """Write the rows first and the header after, so that the file is valid at every moment."""
+        if not len(values):
+            return
         values = np.ascontiguousarray(values, "<f8")
         with self.path.open("r+b") as file:
-            file.seek(0, os.SEEK_END)
+            file.seek(len(self._header()) + self.rows * values[0].nbytes)  # an interrupt may have left a part
             file.write(values.data)
             file.flush()
             self.rows, self.crc32 = self.rows + len(values), zlib.crc32(values.data, self.crc32)

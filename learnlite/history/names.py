@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-RESERVED = ("epoch", "train_loss", "valid_loss", "time")
+RESERVED = ("epoch", "step", "train_loss", "valid_loss", "time")
 _LOWER = re.compile(
     r"(loss(es)?|err(or)?s?|perplexity|ppl|distance|divergence|cross entropy|brier"
     r"|r?msl?e|mae|s?mape|l1|l2|nll|bce|wer|cer|fid|kid|kld?|ece|lpips)"

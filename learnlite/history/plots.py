@@ -12,19 +12,27 @@ from .axes import fit_y_axis, label_axes, legend_above, legend_below, panels
 from .compare import Run, Runs, best_row, labels_of, read_runs, result
 from .curves import envelope, non_finite, smoothed
 from .history import History
+from .logged import logged_groups
 from .table import shortened
 
 LINE_STYLES = ("-", "--", ":", "-.")
 """Each serves for ten runs, one in each colour."""
+MAX_LOGGED = 12
 
 
 def plot_metrics(
-    path_or_paths: Runs, fig: Figure | None = None, *, labels: Sequence[str] | None = None, earlier: bool = False
+    path_or_paths: Runs,
+    fig: Figure | None = None,
+    *,
+    labels: Sequence[str] | None = None,
+    earlier: bool = False,
+    logged: str | Sequence[str] | None = None,
 ) -> Figure:
-    """Plot the losses, each metric with its best row, and the learning rate. Several runs are compared.
+    """Plot the losses, each metric with its best row, logged values and the rate. Several runs are compared.
 
     Runs are history folders or `History` objects. They are labelled by the settings in which they differ, unless
     you pass `labels` or a dict of runs. `earlier=True` adds each folder's earlier runs.
+    `logged` picks values by name or by a pattern such as "grad/*"; by default the first twelve are drawn.
     Pass `fig=plt.figure()` to get a window.
     """
     runs = read_runs(path_or_paths, earlier)
@@ -35,36 +43,56 @@ def plot_metrics(
     labels = [labels] if isinstance(labels, str) else list(map(str, labels))
     if len(labels) != len(runs):
         raise ValueError(f"There are {len(labels)} label(s) for {len(runs)} run(s). Pass one label for each run.")
+    histories = [history for _, history in runs]
+    groups = logged_groups(histories, logged)
+    note = ""
+    if logged is None and len(groups) > MAX_LOGGED:
+        note = f"{len(groups) - MAX_LOGGED} more logged values are not drawn: pick some with logged= or --logged"
+        groups = groups[:MAX_LOGGED]
     if len(runs) > 1:
-        return _plot_several(runs, labels, fig)
-    history = runs[0][1]
-    fig, axes = panels(len(history.names) + bool(len(history.lrs)), fig=fig)
-    draw_losses(axes[0], history)
-    for ax, name in zip(axes[1:], history.names[1:]):
-        draw_metric(ax, history, name)
-    if len(history.lrs):
-        draw_rates(axes[-1], history)
-    fig.suptitle(f"{labels[0]}: {history.summary()}", parse_math=False, fontsize="medium")
+        fig = _plot_several(histories, labels, [name for group in groups for name in group], fig)
+        title = note
+    else:
+        fig = _plot_one(histories[0], groups, fig)
+        title = f"{labels[0]}: {histories[0].summary()}\n{note}".strip()
+    if title:
+        fig.suptitle(title, parse_math=False, fontsize="medium")
     return fig
 
 
-def _plot_several(runs: Sequence[tuple[str, History]], labels: Sequence[str], fig: Figure | None) -> Figure:
+def _plot_one(history: History, groups: Sequence[Sequence[str]], fig: Figure | None) -> Figure:
+    fig, axes = panels(len(history.names) + len(groups) + bool(len(history.lrs)), fig=fig)
+    draw_losses(axes[0], history)
+    for ax, name in zip(axes[1:], history.names[1:]):
+        draw_metric(ax, history, name)
+    for ax, group in zip(axes[len(history.names) :], groups):
+        _draw_group(ax, history, group)
+    if len(history.lrs):
+        draw_rates(axes[-1], history)
+    return fig
+
+
+def _plot_several(histories: list[History], labels: Sequence[str], logged: list[str], fig: Figure | None) -> Figure:
     """A panel per quantity, with one line per run in each."""
-    histories = [history for _, history in runs]
+    unit = "step" if any(each.unit == "step" for each in histories) else "epoch"
     styles: list[dict[str, Any]] = [
-        {"color": f"C{i % 10}", "linestyle": LINE_STYLES[i // 10 % len(LINE_STYLES)]} for i in range(len(runs))
+        {"color": f"C{i % 10}", "linestyle": LINE_STYLES[i // 10 % len(LINE_STYLES)]} for i in range(len(labels))
     ]
     names = list(dict.fromkeys(name for each in histories for name in each.names if np.isfinite(each[name]).any()))
     with_rates = any(len(history.lrs) for history in histories)
-    fig, axes = panels(1 + len(names) + with_rates, fig=fig)
+    fig, axes = panels(1 + len(names) + len(logged) + with_rates, fig=fig)
     curves = [_draw_smoothed(axes[0], each.losses, **style) for each, style in zip(histories, styles)]
     label_axes(axes[0], "train_loss, smoothed", "batch")
     fit_y_axis(axes[0], curves)
     for ax, name in zip(axes[1:], names):
         having = [(each, style) for each, style in zip(histories, styles) if name in each.names]
         for history, style in having:
-            _draw_score(ax, history, name, markersize=3, **style)
+            _draw_score(ax, history, name, unit, markersize=3, **style)
         fit_y_axis(ax, [history[name] for history, _ in having], may_be_log=name == "valid_loss")
+    for ax, name in zip(axes[1 + len(names) :], logged):
+        series = [(each.logged[name], style) for each, style in zip(histories, styles) if name in each.logged]
+        fit_y_axis(ax, [_draw_logged(ax, *pair, markersize=3, **style) for pair, style in series])
+        label_axes(ax, shortened(name, 45), "batch")
     if with_rates:
         for history, style in zip(histories, styles):
             draw_rates(axes[-1], history, **style)
@@ -117,7 +145,9 @@ def draw_losses(ax: Axes, history: History) -> None:
         x, own = smoothed(history.losses)[0], [smoothed(rank.losses)[1] for rank in history.ranks]
         low, high = np.fmin.reduce(own), np.fmax.reduce(own)
         ax.fill_between(x, low, high, color="C0", alpha=0.2, linewidth=0, label="range of ranks")
-    _draw_validation(ax, history.timings["last_batch"] - 1, history.metrics[:, 0])
+    if np.isfinite(valid := history.metrics[:, 0]).any():
+        ends = history.timings["last_batch"] - 1
+        ax.plot(ends, _finite(valid), "--", marker=_marker(valid), color="C1", label="validation")
     fit_y_axis(ax, [curve])
     label_axes(ax, "loss", "batch")
     legend_above(ax)
@@ -125,7 +155,7 @@ def draw_losses(ax: Axes, history: History) -> None:
 
 def draw_metric(ax: Axes, history: History, name: str) -> None:
     """One metric by row, with a star on the best if it is known which way is better."""
-    _draw_score(ax, history, name, color="C0")
+    _draw_score(ax, history, name, history.unit, color="C0")
     legend_above(ax)
 
 
@@ -147,27 +177,48 @@ def draw_finder(ax: Axes, history: History, suggestion: float | None) -> None:
     legend_above(ax)
 
 
-def _draw_smoothed(ax: Axes, values: np.ndarray, **style: Any) -> np.ndarray:
+def _draw_smoothed(ax: Axes, values: np.ndarray, steps: np.ndarray | None = None, **style: Any) -> np.ndarray:
     """Draw the moving average and return it. Ticks along the top mark values that are not finite."""
     x, y = smoothed(values)
+    broken = non_finite(values)
+    if steps is not None:
+        x, broken = steps[x.astype(int)], steps[broken]
     ax.plot(x, y, marker="." if len(x) < 3 else "", **style)
-    if len(broken := non_finite(values)):
+    if len(broken):
         color, top = "C3" if "label" in style else style["color"], ax.get_xaxis_transform()
         ax.plot(broken, np.full(len(broken), 0.97), "|", color=color, transform=top, label="NaN or inf")
     return y
 
 
-def _draw_validation(ax: Axes, batches: np.ndarray, values: np.ndarray) -> None:
-    if np.isfinite(values).any():
-        ax.plot(batches, _finite(values), "--", marker=_marker(values), color="C1", label="validation")
+def _draw_logged(ax: Axes, steps: np.ndarray, values: np.ndarray, **style: Any) -> np.ndarray:
+    """Draw a few values as they are, and many smoothed. Return the curve."""
+    if len(values) > 50:
+        return _draw_smoothed(ax, values, steps, **style)
+    ax.plot(steps, _finite(values), marker=_marker(values), **style)
+    return values
 
 
-def _draw_score(ax: Axes, history: History, name: str, **style: Any) -> None:
-    x, values = history["epoch"], _finite(history[name])
-    label_axes(ax, shortened(name, 45), "epoch")
+def _draw_group(ax: Axes, history: History, names: Sequence[str]) -> None:
+    """A logged value, with its namesakes from validation."""
+    steps, values = history.logged[names[0]]
+    places, raw = envelope(values)
+    ax.plot(steps[places], raw, color="C0", alpha=0.4, linewidth=0.8)
+    curves = [_draw_logged(ax, steps, values, color="C0", label="training" if names[1:] else None)]
+    for index, name in enumerate(names[1:], 1):
+        label = name.removesuffix(f"_{names[0]}")
+        label = "validation" if label == "valid" else label
+        curves.append(_draw_logged(ax, *history.logged[name], color=f"C{index}", linestyle="--", label=label))
+    fit_y_axis(ax, [np.concatenate(curves)])
+    label_axes(ax, shortened(names[0], 45), "batch")
+    legend_above(ax)
+
+
+def _draw_score(ax: Axes, history: History, name: str, unit: str, **style: Any) -> None:
+    x, values = history[unit], _finite(history[name])
+    label_axes(ax, shortened(name, 45), unit)
     ax.plot(x, values, marker=_marker(values), **style)
     if (best := best_row(history, name)) is not None:
-        note = f"best {values[best]:.4g} at epoch {x[best]}"
+        note = f"best {values[best]:.4g} at {unit} {x[best]}"
         ax.plot(x[best], values[best], "*", color=style["color"], ms=10, mec="black", mew=0.5, zorder=3, label=note)
 
 

@@ -13,6 +13,7 @@ from .files import (
     RANK_KEYS,
     RUN_FILE,
     RUN_KEYS,
+    SINCE_VERSION,
     TIMINGS,
     HistoryError,
     MissingHistory,
@@ -21,7 +22,7 @@ from .files import (
     row_shape,
     tables_of,
 )
-from .history import History, RankHistory, named_timings
+from .history import History, Logged, RankHistory, named_timings
 
 Reader = Callable[[str, int], np.ndarray]
 """Gives one table of one rank, cut to the rows that all ranks have completed."""
@@ -35,7 +36,9 @@ def read_history(cache_path: str | Path, *, per_rank: bool = True) -> History:
     run, read = _open(cache_path)
     ranks = range(run["world_size"])
     rates, weights = np.array(read("lrs", 0)), np.array(read("batch_weights", 0))
-    history = History(run, *_merged(read, ranks), rates, named_timings(read("timings", 0)), weights)
+    timings, positions = named_timings(read("timings", 0)), np.array(read("positions", 0))
+    history = History(run, *_merged(read, ranks), rates, timings, weights, positions)
+    history.logged = _by_name(run["logged"], read("logged", 0), len(history.losses))
     if not per_rank:
         return history
     for rank in ranks:
@@ -45,7 +48,7 @@ def read_history(cache_path: str | Path, *, per_rank: bool = True) -> History:
 
 
 def read_metrics(cache_path: str | Path, n_gpus: int | None = None, reduce: bool = True) -> tuple[Any, Any]:
-    """`(losses, metrics)` of a run: a loss per batch, and a row per epoch with the validation loss first.
+    """`(losses, metrics)` of a run: a loss per batch, and a row per validation with the validation loss first.
 
     Ranks are merged by weight. With `reduce=False`, both are lists with one array per rank, each with a
     leading axis of 1. `n_gpus` is checked against the run. An unfinished run gives a warning.
@@ -63,6 +66,13 @@ def read_metrics(cache_path: str | Path, n_gpus: int | None = None, reduce: bool
     if reduce:
         return _merged(read, ranks)
     return [np.array(read("losses", r))[None] for r in ranks], [np.array(read("metrics", r))[None] for r in ranks]
+
+
+def _by_name(names: list[str], rows: np.ndarray, batches: int) -> Logged:
+    rows = rows[rows[:, 1] <= batches]  # rank 0 may be ahead of the others
+    rows = rows[np.argsort(rows[:, 0], kind="stable")]
+    parts = np.split(rows, np.searchsorted(rows[:, 0], range(1, len(names))))
+    return {name: (part[:, 1].astype(int), part[:, 2]) for name, part in zip(names, parts) if len(part)}
 
 
 def _merged(read: Reader, ranks: range) -> tuple[np.ndarray, np.ndarray]:
@@ -109,17 +119,27 @@ def _open_run(folder: Path) -> tuple[dict[str, Any], Reader]:
         raise HistoryError(f"{extra} belongs to another run: {RUN_FILE} shows {run['world_size']} rank(s).")
     records = [_rank_record(folder, run, rank) for rank in range(run["world_size"])]
     run["status"] = next((each["status"] for each in records if each["status"] != "finished"), run["status"])
-    batches, epochs = (min(each["files"][table]["rows"] for each in records) for table in ("losses", "metrics"))
+    run["logged"] = records[0].get("logged", [])
+    batches, reports = (min(each["files"][table]["rows"] for each in records) for table in ("losses", "metrics"))
+    if any(each.get("names", run["names"]) != run["names"] for each in records):
+        if run["status"] == "finished":
+            raise HistoryError(f"The names in {folder / RUN_FILE} are not those of the ranks: a file is damaged.")
+        reports = 0  # the first validation is just changing the columns
 
     def read(table: str, rank: int) -> np.ndarray:
-        if table not in _tables(run, rank):  # the epochs of format 1 keep their plain mean
-            return np.ones(batches)
-        path, rows = folder / f"{table}_{rank}.npy", batches if table in PER_BATCH else epochs
+        if table not in tables_of(rank, run):
+            return _stand_in(table, read("timings", 0), batches)
+        promised, row = records[rank]["files"][table], row_shape(table, len(run["names"]))
+        path, rows = folder / f"{table}_{rank}.npy", batches if table in PER_BATCH else reports
+        if table == "logged":
+            rows = promised["rows"]
         try:
-            values = read_array(path, records[rank]["files"][table])[:rows]
+            values = read_array(path, promised)[:rows]
         except HistoryError as error:
             raise type(error)(f"{error} It is listed in rank_{rank}.json.") from None
-        if values.shape != (rows, *row_shape(table, len(run["names"]))):
+        if not rows:
+            return np.empty((0, *row))
+        if values.shape != (rows, *row) or (table == "logged" and values[:, 0].max() >= len(run["logged"])):
             raise HistoryError(f"{path} does not fit {RUN_FILE} and rank_{rank}.json: one of them is damaged.")
         return values
 
@@ -136,15 +156,23 @@ def _rank_record(folder: Path, run: dict[str, Any], rank: int) -> dict[str, Any]
     record = read_json(path, RANK_KEYS)
     if record["run_id"] != run["run_id"]:
         raise HistoryError(f"{path} and losses_{rank}.npy belong to another run than {RUN_FILE} does.")
-    for table in _tables(run, rank):
+    logged = record.get("logged", [])
+    if not isinstance(logged, list) or not all(isinstance(name, str) for name in logged):
+        raise HistoryError(f"{path} is damaged: it lacks a valid list of logged names.")
+    for table in tables_of(rank, run):
         entry = record["files"].get(table)
         if not isinstance(entry, dict) or not all(type(entry.get(key)) is int for key in ("rows", "crc32")):
             raise HistoryError(f"{path} is damaged, or does not fit {RUN_FILE}: it lacks a valid entry for {table}.")
     return record
 
 
-def _tables(run: dict[str, Any], rank: int) -> list[str]:
-    return [table for table in tables_of(rank) if table != "batch_weights" or run.get("format_version") != 1]
+def _stand_in(table: str, timings: np.ndarray, batches: int) -> np.ndarray:
+    """For a table that an older format lacks: batches weigh the same, each is a step, and each row is an epoch."""
+    if table == "batch_weights":
+        return np.ones(batches)
+    if table == "positions":
+        return np.column_stack([np.arange(len(timings)), timings[:, 0]])
+    return np.empty((0, 3))
 
 
 def _open_fastai(folder: Path, ranks: int) -> tuple[dict[str, Any], Reader]:
@@ -166,6 +194,7 @@ def _open_fastai(folder: Path, ranks: int) -> tuple[dict[str, Any], Reader]:
     tables["weights"] = [np.broadcast_to(1 / ranks, batches)] * ranks
     tables["metric_weights"] = [np.broadcast_to(1 / ranks, (epochs, width))] * ranks
     tables["lrs"], tables["timings"] = [np.empty(0)], [timings] * ranks
-    tables["batch_weights"] = [np.ones(batches)]
+    tables |= {table: [_stand_in(table, timings, batches)] for table in SINCE_VERSION}
     names = ["valid_loss", *(f"metric_{i}" for i in range(1, width))]
-    return {"world_size": ranks, "names": names, "status": "finished"}, lambda table, rank: tables[table][rank]
+    run = {"world_size": ranks, "names": names, "status": "finished", "logged": []}
+    return run, lambda table, rank: tables[table][rank]

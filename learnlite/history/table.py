@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 
 def cells(row: Iterable[float]) -> list[str]:
-    """An epoch's number, its scores and its seconds, as text."""
+    """A row's epoch or step, its scores and its seconds, as text."""
     epoch, *scores, seconds = row
     return [f"{epoch:.0f}", *map(score_text, scores), duration_text(seconds)]
 
@@ -35,7 +35,7 @@ def duration_text(seconds: float) -> str:
 
 def text_row(header: Sequence[str], row: Sequence[str]) -> str:
     """One line, in columns that depend on the header alone, so that lines can be printed as they come."""
-    widths = [5, *(max(len(name), 10) for name in header[1:-1]), 7]
+    widths = [7 if header[0] == "step" else 5, *(max(len(name), 10) for name in header[1:-1]), 7]
     return "  ".join(cell.rjust(width) for cell, width in zip(row, widths))
 
 

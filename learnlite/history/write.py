@@ -1,7 +1,7 @@
 """Claim a folder for one run, and write one rank's files into it."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -14,6 +14,7 @@ from .files import (
     RANK_KEYS,
     RUN_FILE,
     RUN_KEYS,
+    SCORES,
     GrowingArray,
     HistoryError,
     partial_of,
@@ -77,7 +78,7 @@ def bring_back(folder: Path, run_id: str) -> None:
 def _make_room(folder: Path, run: dict[str, Any]) -> None:
     files, ranks = _run_files(folder), run.get("world_size", 1)
     # A reader takes the losses of one rank more for a sign that two runs are mixed.
-    for name in RUN_FILE, *_rank_names(ranks), f"losses_{ranks}.npy":
+    for name in RUN_FILE, *_rank_names(ranks, run), f"losses_{ranks}.npy":
         if folder / name not in files and (folder / name).exists():
             raise HistoryError(
                 f"{folder / name} is in the way, and learnlite did not write it. Move it, or choose another cache_dir."
@@ -92,20 +93,21 @@ def _make_room(folder: Path, run: dict[str, Any]) -> None:
 
 def _run_files(folder: Path) -> list[Path]:
     """The files of the run in `folder`, with its description last. Any others are the user's."""
-    ranks = 0
+    ranks, run = 0, {}
     with suppress(OSError, HistoryError):
-        ranks = read_json(folder / RUN_FILE, RUN_KEYS)["world_size"]
+        run = read_json(folder / RUN_FILE, RUN_KEYS)
+        ranks = run["world_size"]
     if not ranks:  # if the description is damaged, the ranks' own records still vouch for their files
         with suppress(OSError, HistoryError):
             while read_json(folder / f"rank_{ranks}.json", RANK_KEYS):
                 ranks += 1
-    names = [*_rank_names(ranks), RUN_FILE] if ranks else []
+    names = [*_rank_names(ranks, run), RUN_FILE] if ranks else []
     return [folder / name for name in names if (folder / name).exists()]
 
 
-def _rank_names(ranks: int) -> Iterator[str]:
+def _rank_names(ranks: int, run: Mapping[str, Any]) -> Iterator[str]:
     for rank in range(ranks):
-        yield from (f"{table}_{rank}.npy" for table in tables_of(rank))
+        yield from (f"{table}_{rank}.npy" for table in tables_of(rank, run))
         yield f"rank_{rank}.json"
 
 
@@ -128,18 +130,42 @@ class RankWriter:
     """Appends what is new in a rank's tables, then records how much of each file is complete."""
 
     def __init__(self, folder: Path, run: dict[str, Any], rank: int) -> None:
-        self.record, self.run_id = folder / f"rank_{rank}.json", run["run_id"]
-        tables = tables_of(rank)
-        self.files = {t: GrowingArray(folder / f"{t}_{rank}.npy", row_shape(t, len(run["names"]))) for t in tables}
+        self.record, self.run_id, self.names = folder / f"rank_{rank}.json", run["run_id"], list(run["names"])
+        tables = tables_of(rank, run)
+        self.files = {t: GrowingArray(folder / f"{t}_{rank}.npy", row_shape(t, len(self.names))) for t in tables}
+        self.logged: dict[str, int] = {}  # how many values of each name are written
 
     def rows(self, table: str) -> int:
         """How many rows of a table are written."""
         return self.files[table].rows
 
+    def rename_scores(self, names: Sequence[str]) -> None:
+        """Start the tables of scores anew, with other columns."""
+        self.names = list(names)
+        for table in SCORES:
+            self.files[table].rows = self.files[table].crc32 = 0
+        self._record("running")  # first, so that it never promises rows that are gone
+        for table in SCORES:
+            self.files[table] = GrowingArray(self.files[table].path, row_shape(table, len(names)))
+
+    def append_logged(self, logged: Mapping[str, tuple[Sequence[int], Sequence[float]]]) -> None:
+        """`logged` holds each name's steps and values from the start. They count from the next `write` on."""
+        counts = self.logged | {name: len(steps) for name, (steps, _) in logged.items()}
+        parts = [np.empty((0, 3))]
+        for index, name in enumerate(counts):
+            steps, values = (column[self.logged.get(name, 0) :] for column in logged[name])
+            parts.append(np.column_stack([np.full(len(steps), index), steps, values]))
+        self.files["logged"].append(np.concatenate(parts))
+        self.logged = counts
+
     def write(self, tables: Mapping[str, ArrayLike], status: str) -> None:
         """`tables` hold the rows that are new."""
         for table, file in self.files.items():
-            if len(new := np.reshape(tables[table], (-1, *file.row))):
-                file.append(new)
+            if table in tables:
+                file.append(np.reshape(tables[table], (-1, *file.row)))
+        self._record(status)
+
+    def _record(self, status: str) -> None:
         files = {table: {"rows": file.rows, "crc32": file.crc32} for table, file in self.files.items()}
-        write_json(self.record, {"run_id": self.run_id, "status": status, "files": files})
+        names = {"names": self.names, "logged": list(self.logged)}
+        write_json(self.record, {"run_id": self.run_id, "status": status, **names, "files": files})

@@ -31,6 +31,7 @@ def write_run(folder, losses, epochs=1, names=("valid_loss", "accuracy"), run_id
             tables = {"losses": own, "weights": np.full(len(own), share), "lrs": np.ones(len(own)), "metrics": scores}
             tables |= {"metric_weights": np.full(len(scores), share), "timings": timings.ravel()}
             tables["batch_weights"] = np.ones(len(own))
+            tables["positions"] = np.column_stack([np.arange(epochs), timings[:, 0]])
             RankWriter(folder, run, rank).write(tables, "finished")
     return folder
 
@@ -107,7 +108,7 @@ def truncate(path):
         (lambda: shutil.copy("other/rank_1.json", "run"), "rank_1.json.*another run"),
         (lambda: shutil.copy("other/losses_2.npy", "run"), "losses_2.npy belongs to another run"),
         (lambda: [path.unlink() for path in Path("run").glob("*_1.*")], "Rank 1 is missing"),
-        (lambda: Path("run/run.json").write_text('{"format_version": 3}'), "run.json has the newer format version 3"),
+        (lambda: Path("run/run.json").write_text('{"format_version": 4}'), "run.json has the newer format version 4"),
         (lambda: [path.unlink() for path in Path("run").iterdir()], "run holds no history"),
         (lambda: read_metrics("run", 3), "n_gpus is 3.*run.json.*2 rank"),
     ],

@@ -18,7 +18,7 @@ class Modes:
         self.switchable = all(callable(getattr(opt, method, None)) for method in ("train", "eval"))
         self.training = False
         # The weights of a training pass that is to go on. Switching there and back would round them.
-        self.paused: list[Tensor] = []
+        self.paused: list[Tensor | None] = []
 
     @contextmanager
     def training_pass(self) -> Iterator[None]:
@@ -34,7 +34,7 @@ class Modes:
         """Give the model its weights for evaluation in this block, also in the middle of a training pass."""
         was_training = self.training
         if was_training and not changes_weights:
-            self.paused = [p.detach().to("cpu", copy=True) for p in parameters_of(self.opt)]
+            self.paused = [self._copy(p) for p in parameters_of(self.opt)]
         self._switch(train=False)
         try:
             yield
@@ -48,6 +48,10 @@ class Modes:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.paused = list(state["paused"])
 
+    def _copy(self, p: Tensor) -> Tensor | None:
+        """A weight that has always been frozen is the same in both modes, and must not swell a checkpoint."""
+        return p.detach().to("cpu", copy=True) if p.requires_grad or self.opt.state.get(p) else None
+
     def _switch(self, train: bool) -> None:
         if not self.switchable:
             return
@@ -58,5 +62,6 @@ class Modes:
         self.opt.train()
         with torch.no_grad():
             for p, weights in zip(parameters_of(self.opt), self.paused):
-                p.copy_(weights)
+                if weights is not None:
+                    p.copy_(weights)
         self.paused = []

@@ -8,6 +8,7 @@ from torch import nn
 
 from learnlite import EMA, Checkpoint, RankFailure, SaveBest
 from tests.checkpoint.test_checkpoint import kill_at
+from tests.loop.test_optimizers import ScheduleFree
 from tests.support import On, close, learner, net, raising, weights
 
 pytestmark = pytest.mark.any_device
@@ -72,6 +73,14 @@ def test_tied_weights_and_a_frozen_loss_are_left_out_under_every_key():
     content = torch.load(tied().save("head", frozen=False))
     assert list(content["model"]) == ["4.weight", "4.bias"] and not content["loss_func"]
     tied().load("head")
+
+
+def test_an_optimizer_with_modes_keeps_no_copy_of_the_frozen_weights():
+    learn = learner(opt_func=ScheduleFree)
+    learn.model[0].requires_grad_(False)
+    learn.fit(1, 0.1, callbacks=[Checkpoint(1, frozen=False)])
+    paused = torch.load(min(Path().rglob("*.pth")))["fit"]["parts"]["modes 0"]["paused"]
+    assert [each is not None for each in paused] == [False, False, True, True]
 
 
 def test_ranks_resume_and_end_on_the_best_average():

@@ -38,7 +38,7 @@ class ScheduleFree(torch.optim.Optimizer):
         (group,) = self.param_groups
         assert group["training"]
         group["steps"] += 1
-        for p in group["params"]:
+        for p in (p for p in group["params"] if p.grad is not None):
             z, share = self.state[p].setdefault("z", p.clone()), 1 / group["steps"]
             p.lerp_(z, share).add_(p.grad, alpha=group["lr"] * (0.9 * (1 - share) - 1))
             z.sub_(p.grad, alpha=group["lr"])

@@ -1,6 +1,6 @@
 """One pass over a loader for each item's loss, output and target."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from ..base.randomness import private_random_state
+from ..base.snapshot import Snapshot
 from ..base.swapping import swapped
 from ..base.torch_private import reads_as_torch_does
 from ..base.world import current_world
@@ -19,6 +20,7 @@ from ..data.bunch import Loader, check_loader, is_own_share
 from ..data.fetch import KEPT_OPTIONS, load_items
 from ..data.shard import Shard
 from ..loop.steps import ComputeLoss, first_loss
+from ..scores.merging.torch_losses import is_torch_loss
 from .results import Interpretation
 
 if TYPE_CHECKING:
@@ -33,6 +35,8 @@ def interpret(learn: "Learner", dl: Loader | None, classes: Sequence[object] | N
     loader = loader.source if isinstance(loader, Shard) else loader
     check_loader(loader, "dl")
     compute_loss = first_loss(learn)
+    if compute_loss is None and _loss_reads_model(learn):
+        compute_loss = partial(_model_then_loss, learn.loss_func)
     keys = _dataset_indices(loader)
     if keys == []:
         raise ValueError("The loader has no items to interpret.")
@@ -42,8 +46,8 @@ def interpret(learn: "Learner", dl: Loader | None, classes: Sequence[object] | N
         loader = DataLoader(loader.dataset, size, sampler=keys, **options)
     elif compute_loss:
         raise ValueError(
-            "interpret calls a compute_loss on one item at a time, so it needs a DataLoader that makes batches "
-            "from a dataset with numbered items. Pass such a loader as dl."
+            "interpret calls a loss that uses the model on one item at a time, so it needs a DataLoader that makes "
+            "batches from a dataset with numbered items. Pass such a loader as dl."
         )
     if compute_loss:
         with swapped(learn, "compute_loss", partial(_of_one_item, compute_loss)):
@@ -59,6 +63,19 @@ def interpret(learn: "Learner", dl: Loader | None, classes: Sequence[object] | N
     fetch = partial(_from_stream, loader, untouched) if keys is None else partial(load_items, loader)
     indices = torch.arange(len(losses)) if keys is None else torch.tensor(keys)
     return Interpretation(losses, indices, _scores_in(outputs), targets, classes, fetch)
+
+
+def _loss_reads_model(learn: "Learner") -> bool:
+    """Whether the `loss_func` can reach the model, which may keep a term of its latest batch, as a VAE does."""
+    owners = {id(each) for each in (learn, *learn.bare_model.modules())}
+    return not is_torch_loss(learn.loss_func) and any(
+        id(each) in owners for each in Snapshot([learn.loss_func]).objects
+    )
+
+
+def _model_then_loss(loss_func: Callable[..., Any], model: nn.Module, batch: Any) -> tuple[Any, Any, Any]:
+    output = model(*spread(batch[0]))
+    return loss_func(output, *spread(batch[1])), output, batch[1]
 
 
 def _dataset_indices(loader: Any) -> list[int] | None:

@@ -42,6 +42,13 @@ def test_ranks_give_each_items_loss_and_the_confusion_matrix(everywhere):
         close(matrix, confusion_matrix(Y, LOGITS.argmax(1)))
 
 
+def test_a_term_that_the_model_keeps_counts_for_its_own_item():
+    model = net()
+    model.register_forward_hook(lambda model, _, output: setattr(model, "term", output.square().mean()))
+    learn = learner(valid=items(23), model=model, loss_func=lambda *pair: F.cross_entropy(*pair) + model.term)
+    close(learn.interpret().losses, LOSSES + LOGITS.square().mean(1))
+
+
 def test_top_losses_name_the_datasets_items_whatever_the_sampler():
     chosen = torch.arange(3, 22, 2)
     loader = DataLoader(items(23), 4, sampler=SubsetRandomSampler(chosen), drop_last=True)

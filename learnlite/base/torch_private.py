@@ -242,6 +242,29 @@ def running_eagerly() -> AbstractContextManager[object]:
     return torch.compiler.set_stance("force_eager") if PRELOADED in sys.modules else nullcontext()
 
 
+def load_weights(model: nn.Module, weights: dict[str, Any]) -> None:
+    """`model.load_state_dict(weights)` in linear time: torch's own looks through all keys for each child."""
+    customised = getattr(model.load_state_dict, "__func__", None) is not nn.Module.load_state_dict
+    if customised or any(module._load_state_dict_post_hooks for module in model.modules()):
+        model.load_state_dict(weights)
+        return
+    versions = getattr(weights, "_metadata", {})
+    problems: list[str] = []  # the keys that are missing or unexpected, and other errors
+
+    def load(module: nn.Module, prefix: str, own: dict[str, Any]) -> None:
+        module._load_from_state_dict(own, prefix, versions.get(prefix[:-1], {}), True, problems, problems, problems)
+        by_child: dict[str, dict[str, Any]] = {}
+        for key, value in own.items():
+            by_child.setdefault(key.removeprefix(prefix).partition(".")[0], {})[key] = value
+        for name, child in module._modules.items():
+            if child is not None:
+                load(child, f"{prefix}{name}.", by_child.get(name, {}))
+
+    load(model, "", dict(weights))
+    if problems:
+        raise RuntimeError(f"These weights cannot be loaded into the {type(model).__name__}: {'; '.join(problems)}")
+
+
 def forked_after_gpu_start() -> bool:
     """Whether this process can use no GPU, because the driver was started before it was forked."""
     return bool(torch.cuda._is_in_bad_fork() or torch.xpu._is_in_bad_fork())

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor, nn
 
+from ..base.torch_private import load_weights
 from ..base.world import World
 
 if TYPE_CHECKING:
@@ -92,7 +93,7 @@ class Strategy:
         """Nothing changes unless all weights fit."""
         matched = [(module, _matched(module, state[name])) for name, module in self.modules().items() if name in state]
         for module, weights in matched:
-            module.load_state_dict(weights)
+            load_weights(module, weights)
 
 
 def add_gradients(loss: Tensor, role: Role, parameters: Iterable[Tensor]) -> None:

@@ -17,12 +17,13 @@ from .calls import shared_objects
 from .environment import Environment
 from .pool import Pool
 from .rank import Task
-from .serialize import Serializer
+from .serialize import Serializer, collector_paused
 from .template import preload_libraries
 from .unpicklable import find_unpicklable
 from .write_back import find_objects, write_back
 
 T = TypeVar("T")
+UNPICKLABLE = TypeError, AttributeError, RuntimeError, ValueError, pickle.PicklingError
 
 
 def launch(
@@ -86,26 +87,21 @@ def _run(
         pool = Pool(stack, timeout)
         file, path = pool.new_file()
         serializer = Serializer(file, unparking=bool(mutable))
-        try:
-            serializer.dump((work, mutable))
-        except (
-            TypeError,
-            AttributeError,
-            NotImplementedError,
-            RuntimeError,
-            ValueError,
-            pickle.PicklingError,
-        ) as error:
-            raise TypeError(
-                f"{find_unpicklable(named) or 'The work'} cannot be sent to the ranks: {error}. "
-                "Create it on the ranks instead, e.g. in on_train_begin or at first use."
-            ) from error
-        kept = kept + serializer.code
-        serializer.dump(kept)
+        with collector_paused():
+            try:
+                serializer.dump((work, mutable))
+            except UNPICKLABLE as error:
+                raise TypeError(
+                    f"{find_unpicklable(named) or 'The work'} cannot be sent to the ranks: {error}. "
+                    "Create it on the ranks instead, e.g. in on_train_begin or at first use."
+                ) from error
+            kept = kept + serializer.code
+            serializer.dump(kept)
+            start = serializer.finish()
         pool.shared = shared_objects(mutable, kept)
         # NCCL refuses two ranks on one GPU.
         backend = "gloo" if None in gpus or len(set(gpus)) < len(gpus) else group.default_backend(gpu(0))
-        shared = backend, Environment(), path, serializer.finish()
+        shared = backend, Environment(), path, start
         preload_libraries(serializer.modules, timeout)
         pool.start([Task(launch, len(gpus), index, *shared) for launch, index in zip(launches, gpus)])
 

@@ -1,5 +1,6 @@
 """The life of one rank: call the parent, do its work, report, and hand over state if asked."""
 
+import gc
 import io
 import multiprocessing
 import os
@@ -32,7 +33,7 @@ from .failure import Failure
 from .libraries import imported_files
 from .logs import relay_logs
 from .preload import catch_up
-from .serialize import Deserializer
+from .serialize import Deserializer, collector_paused
 from .template import FORKS
 from .write_back import write_state
 
@@ -194,8 +195,10 @@ def _prepare(task: Task, parent: _Parent) -> tuple[Any, list[Any], list[Any]]:
     os.environ.update({name: str(value) for name, value in variables.items()})
     device = torch.device("cpu") if task.gpu is None else group.choose_gpu(task.gpu)
     deserializer = Deserializer(task.path, task.start, device)
-    work, mutable = deserializer.load()
-    kept = deserializer.load()
+    with collector_paused():
+        work, mutable = deserializer.load()
+        kept = deserializer.load()
+        gc.freeze()  # all that has arrived stays until the end
     _expose_cell_code(kept)
     parent.send("started")
     if launch.one_node:

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from ..loop.callback import Callback
 from .parked import is_parked, park
-from .serialize import PLAIN_TENSORS, Deserializer, Serializer, state_of
+from .serialize import PLAIN_TENSORS, Deserializer, Serializer, collector_paused, state_of
 
 ATOMS = (type(None), bool, int, float, complex, str, bytes)
 UNCHANGING = (type, types.FunctionType, types.ModuleType, torch.device, Dataset, DataLoader)
@@ -87,6 +87,7 @@ class _StateSerializer(Serializer):
         return self.places.get(id(obj))
 
 
+@collector_paused()
 def write_state(file: IO[bytes], result: Any, mutable: list[Any], kept: list[Any]) -> int:
     """In the worker: write the result and the state, and return where the pickle starts."""
     places = {id(obj): place for place, obj in enumerate(mutable + kept)}
@@ -101,6 +102,7 @@ def write_state(file: IO[bytes], result: Any, mutable: list[Any], kept: list[Any
     return serializer.finish()
 
 
+@collector_paused()
 def write_back(path: str, start: int, mutable: list[Any], kept: list[Any]) -> Any:
     """In the parent: update the objects in place, and return the result."""
     originals = mutable + kept

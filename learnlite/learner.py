@@ -1,6 +1,6 @@
 """`Learner`: the front door."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -67,7 +67,8 @@ class Learner:
     - `opt_func`: a torch optimizer class or partial; `wd=None` leaves its own weight decay.
     - `wd_bn_bias=False` spares biases and norm layers the decay.
     - `loss_func(output, target)`, or `compute_loss(model, batch)`, which returns the loss or `(loss, output, target)`.
-    - `metrics`: functions `(output, target)` that give a batch mean, `WholeSet`s or torchmetrics objects.
+    - `metrics`: functions `(output, target)` that give a batch mean, `WholeSet`s or torchmetrics objects,
+      in a list or in a dict by name. One that gives a dict has a column for each key.
     - `path`, `model_dir`: history goes under `path`, saved models and checkpoints under `path/model_dir`.
     - `callbacks`: instances, kept from fit to fit. `callback_fns`: called with the learner at each fit.
     - `step`: a `Step`, `ClosureStep` or `Alternating`; by default the one that suits the optimizer.
@@ -106,7 +107,8 @@ class Learner:
         if isinstance(opt_func, Optimizer):
             raise TypeError("opt_func must be an optimizer class or partial. Assign a ready one to learn.opt.")
         self.data, self.model, self.opt_func, self.loss_func = data, model, opt_func, loss_func
-        self.metrics: list[Any] = [metrics] if callable(metrics) else list(listify(metrics))
+        self.metrics: Any = [metrics] if callable(metrics) else metrics
+        self.metrics = dict(metrics) if isinstance(self.metrics, Mapping) else list(listify(self.metrics))
         self.wd, self.path, self.model_dir = wd, Path(path).expanduser(), model_dir
         self.wd_bn_bias = wd_bn_bias
         self.callbacks: list[Callback] = list(listify(callbacks))

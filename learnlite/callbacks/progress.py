@@ -21,7 +21,7 @@ class Progress(Callback):
 
     def on_train_begin(self, **_: object) -> None:
         self.refreshed, self.phase = 0.0, (-1, False)
-        self._show("open", self.learn.recorder.names)
+        self._show("open")
 
     def on_batch_end(self, train: bool, epoch: int, **_: object) -> None:
         now = perf_counter()
@@ -46,7 +46,7 @@ class Progress(Callback):
 
     def on_report(self, **_: object) -> None:
         if self.table and not self.learn.recorder.silent:
-            self._show("row", cells(self.learn.recorder.latest_row()))
+            self._show("row", self.learn.recorder.names, cells(self.learn.recorder.latest_row()))
 
     def on_train_end(self, **_: object) -> None:
         self._show("close")

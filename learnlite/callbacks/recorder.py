@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import repeat
 from time import perf_counter
 from typing import TYPE_CHECKING
 
@@ -10,10 +9,9 @@ import numpy as np
 
 from ..history.files import POSITIONS, TIMINGS
 from ..history.history import History, mean_loss, named_timings
-from ..history.names import score_names
 from ..loop.callback import LearnerCallback
 from ..loop.record import Record
-from ..scores.metrics import metric_name
+from ..scores.columns import Columns
 from ..scores.scoring import Score
 from .description import describe_fit
 
@@ -36,9 +34,8 @@ class Recorder(LearnerCallback):
     def __init__(self, learn: "Learner") -> None:
         super().__init__(learn)
         self.silent = learn.silent
-        self.score_names = score_names(map(metric_name, learn.metrics))
-        declared = (getattr(getattr(each, "fn", each), "higher_is_better", None) for each in learn.metrics)
-        self.higher_is_better = {k: v for k, v in zip(self.score_names[1:], declared) if isinstance(v, bool)}
+        self.score_names: list[str] = []
+        self._take_columns(Columns(learn))
         self.record = Record()
         self.ranks = 1
         self.description: dict[str, object] = {}  # the fit's settings
@@ -118,6 +115,8 @@ class Recorder(LearnerCallback):
         self.silent = self.silent or self.learn.world.rank != 0
         self.ranks, self.description = self.learn.world.size, describe_fit(self.learn)
         own = self.record.own
+        if resumed := self.record.named("valid/"):
+            self.score_names = list(resumed)
         if not own["time/epoch"]:  # in a checkpoint from before fits by steps, each row is an epoch
             for epoch, batches in enumerate(own["time/seconds"].steps):
                 own["time/epoch"].add(batches, epoch)
@@ -138,8 +137,13 @@ class Recorder(LearnerCallback):
 
     def on_report(self, epoch: int, step: int, iteration: int, **_: object) -> None:
         run = self.learn.current_run
-        for name, score in zip(self.score_names, run.scores or repeat(Score())):
-            self.record.add(f"valid/{name}", iteration, score)
+        if not self.record.own["time/seconds"]:
+            self._take_columns(run.columns)
+        scores = dict(run.scores or {})
+        for name in self.score_names:
+            self.record.add(f"valid/{name}", iteration, scores.pop(name, Score()))
+        for name, score in scores.items():  # the table's columns are fixed by its first row
+            self.record.merged[f"log/{name}"].add(iteration, score.value)
         timings = {
             "epoch": epoch,
             "step": step,
@@ -197,6 +201,11 @@ class Recorder(LearnerCallback):
         figure, axes = plots.panels(1, ax)
         plots.draw_finder(axes[0], self.history, self.suggestion)
         return figure
+
+    def _take_columns(self, columns: Columns) -> None:
+        directions = columns.of_fit()
+        self.score_names = list(directions)
+        self.higher_is_better = {name: higher for name, higher in directions.items() if higher is not None}
 
     def _start_row(self) -> None:
         run = self.learn.current_run

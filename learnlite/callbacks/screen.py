@@ -35,8 +35,8 @@ class Bar(NamedTuple):
 class TextScreen:
     """Prints a line per epoch, below which a terminal also gets a bar."""
 
-    def __init__(self, header: Sequence[str]) -> None:
-        self.header, self.rows = header, 0
+    def __init__(self) -> None:
+        self.rows = 0
         self.width = 0  # of the bar on show
 
     def bar(self, bar: Bar) -> None:
@@ -44,11 +44,11 @@ class TextScreen:
             self.width = shutil.get_terminal_size().columns - 1
             say(bar.text(self.width).ljust(self.width), end="\r")
 
-    def row(self, cells: Sequence[str]) -> None:
+    def row(self, header: Sequence[str], cells: Sequence[str]) -> None:
         self.close()
         if not self.rows:
-            say(text_row(self.header, self.header))
-        say(text_row(self.header, cells))
+            say(text_row(header, header))
+        say(text_row(header, cells))
         self.rows += 1
 
     def graph(self, history: History) -> None:
@@ -63,8 +63,8 @@ class TextScreen:
 class NotebookScreen:
     """Keeps one output with the table and the bar up to date, with no widget extension."""
 
-    def __init__(self, header: Sequence[str]) -> None:
-        self.header = header
+    def __init__(self) -> None:
+        self.header: Sequence[str] = ()
         self.rows: list[Sequence[str]] = []
         self.outputs: dict[str, Any] = {}
 
@@ -73,7 +73,8 @@ class NotebookScreen:
         fill = f'value="{bar.done}" max="{bar.total}"' if bar.total else ""
         self._table(f"<div><progress {fill}></progress> {html.escape(text)}</div>", f"\n{text}")
 
-    def row(self, cells: Sequence[str]) -> None:
+    def row(self, header: Sequence[str], cells: Sequence[str]) -> None:
+        self.header = header
         self.rows.append(cells)
         if len(self.rows) <= LIVE_ROWS:  # beyond that, the bar's next refresh shows it
             self._table("", "")
@@ -91,10 +92,8 @@ class NotebookScreen:
 
     def _table(self, bar_html: str, bar_text: str, rows: list[Sequence[str]] | None = None) -> None:
         rows = rows or self.rows[-LIVE_ROWS:]
-        table = html_table(self.header, rows) if rows else ""
-        self._show(
-            "table", {"text/html": table + bar_html, "text/plain": text_table(self.header, rows) + bar_text}, raw=True
-        )
+        table, text = (html_table(self.header, rows), text_table(self.header, rows)) if rows else ("", "")
+        self._show("table", {"text/html": table + bar_html, "text/plain": text + bar_text}, raw=True)
 
     def _show(self, name: str, content: Any, **options: Any) -> None:
         from IPython.display import display
@@ -111,13 +110,13 @@ _screen: TextScreen | NotebookScreen | None = None
 
 
 def show(action: str, *args: Any) -> None:
-    """Open the screen with a header, or call one of the open screen's methods."""
+    """Open the screen, or call one of the open screen's methods."""
     global _screen
     if relay:
         relay(action, *args)
     elif action == "open":
         shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-        _screen = (NotebookScreen if hasattr(shell, "kernel") else TextScreen)(*args)
+        _screen = (NotebookScreen if hasattr(shell, "kernel") else TextScreen)()
     elif _screen:
         getattr(_screen, action)(*args)
         _screen = None if action == "close" else _screen

@@ -7,6 +7,7 @@ from ..base.output import say
 from ..history.names import direction
 from ..loop.callback import Callback, Changes
 from ..loop.events import suggest
+from ..loop.first_batch import require_score
 
 if TYPE_CHECKING:
     from ..learner import Learner
@@ -15,7 +16,7 @@ Mode = Literal["auto", "min", "max"]
 
 
 class Monitor:
-    """One column of the epoch table, and the best value that it has had."""
+    """A column of the table or a value logged in validation, and the best value that it has had."""
 
     def __init__(self, name: str, mode: Mode = "auto", min_delta: float = 0.0) -> None:
         if mode not in ("auto", "min", "max"):
@@ -25,10 +26,8 @@ class Monitor:
         self.best: float | None = None
 
     def check(self, learn: "Learner") -> None:
-        """Refuse a score that this fit will never have."""
-        known = learn.recorder.names[1:-1]
-        if self.name not in known:
-            raise ValueError(f"There is no score {self.name!r} to monitor. {suggest(self.name, known)}")
+        """Have the fit refuse a score that it will never have, as early as it can tell."""
+        learn.current_run.monitored.add(self.name)
         if self.name != "train_loss" and learn.data.valid_dl is None:
             raise ValueError(f"Monitoring {self.name} needs a validation set. Add one, or use monitor='train_loss'.")
 
@@ -37,6 +36,11 @@ class Monitor:
         if self.mode != "auto":
             return self.mode == "max"
         higher = direction({"higher_is_better": learn.recorder.higher_is_better}, self.name)
+        if higher is None and self.name not in learn.recorder.names:
+            raise ValueError(
+                f"There is no score {self.name!r} to monitor so far. If a metric's dict or log will give it, pass "
+                f'mode="min" or mode="max". {suggest(self.name, learn.recorder.names[1:-1])}'
+            )
         if higher is None:
             raise ValueError(
                 f"It is not known whether a higher {self.name} is better. "
@@ -46,9 +50,15 @@ class Monitor:
 
     def read(self, learn: "Learner") -> float | None:
         """The value in the table's latest row, or None if that validation was skipped."""
-        if self.name != "train_loss" and learn.current_run.scores is None:
+        run, recorder = learn.current_run, learn.recorder
+        if self.name != "train_loss" and run.scores is None:
             return None
-        return float(learn.recorder.latest_row()[learn.recorder.names.index(self.name)])
+        logged = {
+            name: each.values[-1] for name, each in run.record.logged().items() if each.steps[-1] == run.state.iteration
+        }
+        scores = logged | dict(zip(recorder.names[1:-1], recorder.latest_row()[1:]))
+        require_score(self.name, scores)
+        return float(scores[self.name])
 
     def improves(self, value: float) -> bool:
         """Whether `value` is the new best. NaN never is."""

@@ -62,7 +62,7 @@ class Losses:
         self.run = run
         self.shard: Shard | None = None  # of the current pass
         self.in_training: Callable[..., Any] | None = None  # what a callback has put in place of the `loss_func`
-        self.metric_mergers: dict[int, Merger] = {}
+        self.metric_mergers: dict[int, list[Merger]] = {}
         self._output_axes: list[list[int | None] | None] = []  # empty until they have been looked for
         self._given = Batch(None, 0)  # the latest whole batch
         self._needs_gradients = False  # outside training

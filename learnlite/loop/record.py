@@ -132,8 +132,12 @@ class Record:
 
     def logged(self) -> dict[str, Series]:
         """The logged values by name, as far as the ranks have merged them."""
+        return self.named("log/")
+
+    def named(self, prefix: str) -> dict[str, Series]:
+        """The merged series under a prefix that have values, by the rest of their names."""
         named = self.merged.by_name.items()
-        return {name.removeprefix("log/"): series for name, series in named if name.startswith("log/") and series}
+        return {name.removeprefix(prefix): series for name, series in named if name.startswith(prefix) and series}
 
     def fetch(self) -> None:
         """Leave no value on a GPU."""

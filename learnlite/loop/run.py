@@ -17,15 +17,17 @@ from ..base.swapping import swapped
 from ..base.torch_private import compiled
 from ..data.batches import is_pair, spread, to_device
 from ..data.shard import Shard
+from ..scores.columns import Columns
 from ..scores.losses import Mean, Sum
 from ..scores.merging.evaluation import Evaluation
 from ..scores.merging.merger import Merger
 from ..scores.merging.results import split_outputs
 from ..scores.predictions import Predictions
-from ..scores.scoring import Score, Scorer, require_same_metrics, try_metrics
+from ..scores.scoring import Score, Scorer, require_same_metrics
 from .callback import Callback
 from .carried import carried_state, reset_carried_state, set_carried_state
 from .events import Events
+from .first_batch import check_first_batch
 from .loaders import Loaders
 from .logged import Logbook
 from .losses import Losses
@@ -65,7 +67,9 @@ class Run:
         self.given_target: Any = None  # before `compute_loss` returned another
         self.batch_score = Score()
         self.batch_rate = math.nan
-        self.scores: list[Score] | None = None  # of the latest validation; None if it was skipped
+        self.columns = Columns(learn)
+        self.monitored: set[str] = set()  # the scores that callbacks will read
+        self.scores: dict[str, Score] | None = None  # of the latest validation; None if it was skipped
         self.data_wait: float = 0.0
 
     @contextmanager
@@ -103,10 +107,10 @@ class Run:
         state = self.state
         self.exits.enter_context(self.optimizers.training())
         step = choose_step(self.learn)
-        require_same_metrics(self.learn.metrics, self.world)
+        require_same_metrics(self.columns, self.world)
         self.loaders.open_all()
         state.n_batches = self.loaders.train.n_steps
-        state.last_metrics = [math.nan] * (1 + len(self.learn.metrics))
+        state.last_metrics = [math.nan] * len(self.columns.of_fit())
         with self.events.span("train"):
             self.validating = not state.skip_validate
             self._restore()
@@ -145,7 +149,7 @@ class Run:
             self.validate(shard)
         else:
             self.scores = None
-            state.last_metrics = [math.nan] * (1 + len(self.learn.metrics))
+            state.last_metrics = [math.nan] * len(self.columns.of_fit())
         state.skip_validate = False
         self.position.reported_step = state.step
         self.logbook.merge()
@@ -160,10 +164,10 @@ class Run:
     @torch.no_grad()
     def validate(self, shard: Shard) -> list[float]:
         """The loss and the metrics over all ranks."""
-        require_same_metrics(self.learn.metrics, self.world)
+        require_same_metrics(self.columns, self.world)
         state, scorer = (
             self.state,
-            Scorer(self.learn.metrics, self.world, self.losses.metric_mergers, self.losses.output_axes),
+            Scorer(self.columns, self.world, self.losses.metric_mergers, self.losses.output_axes),
         )
 
         def merged_loss() -> tuple[Mean | Sum, Evaluation]:
@@ -180,8 +184,9 @@ class Run:
         with self.events.span("validate"):
             self.run_pass(shard, score_batch)
             self.logbook.end_validation()
-            self.scores = scorer.merge()
-            values = [float(score.value) for score in self.scores]
+            scores = scorer.merge()
+            self.scores = dict(zip(self.columns.of_fit(), scores, strict=True))
+            values = [float(score.value) for score in scores]
             state.last_metrics = list(values)
         return values
 
@@ -262,8 +267,8 @@ class Run:
             state.last_target = self.given_target
         merger, loss = self.forward(compute_loss)
         self.logbook.seal()
-        if first and not state.iteration and self.learn.data.valid_dl is not None:
-            try_metrics(self.learn.metrics, state.last_output, state.last_target, loss, self.world)
+        if first and not state.iteration:
+            check_first_batch(self, loss)
         if self.events.hooks["on_backward_begin"]:
             state.last_loss = state.last_loss.clone()  # a change in place must be told apart from the loss itself
         self.events.fire("on_backward_begin")

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..base.torch_private import load_weights
 from ..base.world import World
+from ..scores.columns import listed_metrics
 
 if TYPE_CHECKING:
     from ..learner import Learner
@@ -38,7 +39,7 @@ class Strategy:
         """Move the model, the other modules that see a batch, and the optimizers' state to this rank's device."""
         learn = self.learn
         # A pass copies those of torchmetrics.
-        metrics = [each for each in learn.metrics if not hasattr(each, "compute")]
+        metrics = [each for each in listed_metrics(learn) if not hasattr(each, "compute")]
         others = [learn.compute_loss, *learn.data.transforms(train=True), *learn.data.transforms(train=False), *metrics]
         for part in *self.modules().values(), *others:
             if isinstance(module := getattr(part, "__self__", part), nn.Module):

@@ -1,11 +1,10 @@
 """What a validation pass collects on each rank, and how the ranks' parts are merged."""
 
-import copy
 import math
-import warnings
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,14 +13,18 @@ import torch
 
 from ..base.swapping import swapped
 from ..base.world import Number, World
-from ..data.batches import count_items, spread
-from .losses import EMPTY_WEIGHT, Mean, Sum, as_number, form_of, is_one_number, ratio, weigh, weight_of
+from ..data.batches import count_items, cpu_copy, spread
+from .columns import Columns, listed_metrics, require_one_number
+from .losses import EMPTY_WEIGHT, Mean, Sum, as_number, ratio, weigh, weight_of
 from .merging.evaluation import Evaluation
 from .merging.merger import Merger
 from .merging.trials import Batch, Subject
 from .metrics import OfMean, WholeSet, counted, is_built_in, metric_name
 from .predictions import Predictions, required_output
 from .shift import refuse_shifted_targets
+from .torchmetrics import compute_over_ranks, fresh_copy, is_torchmetric
+
+SAME_KEYS = "Give the same keys for every batch, or wrap the function in WholeSet."
 
 
 @dataclass
@@ -61,53 +64,40 @@ class _Average:
         return Score(sum(each or 0.0 for each in sums) + ratio(sum(totals), sum(weights), 0.0), own, 1.0)
 
 
-def _is_torchmetric(metric: Any) -> bool:
-    return all(hasattr(metric, method) for method in ("update", "compute", "reset"))
-
-
-def _parts(metric: Any) -> list[Any]:
-    return list(metric.modules()) if isinstance(metric, torch.nn.Module) else []
-
-
-def _compute_over_ranks(metric: Any) -> Any:
-    with ExitStack() as stack:
-        for part in _parts(metric):
-            if not getattr(part, "sync_on_compute", True):
-                stack.enter_context(part.sync_context())
-        return metric.compute()
-
-
-def _require_one_number(metric: Any, result: Any) -> None:
-    value = result.value if isinstance(result, Mean | Sum) else result
-    if not is_one_number(value):
-        raise ValueError(
-            f"The metric {metric_name(metric)} must give one number, but gave {form_of(value)}. "
-            "Reduce it, e.g. with .mean()."
-        )
-
-
-def require_same_metrics(metrics: Sequence[Any], world: World) -> None:
+def require_same_metrics(columns: Columns, world: World) -> None:
     """Scores are merged by their place in the list."""
-    names = [metric_name(metric) for metric in metrics]
+    names = [metric_name(metric) for metric in listed_metrics(columns.learn)]
     world.require_same({"the metrics": names}, "Give every rank the same metrics, in the same order.")
 
 
-def try_metrics(metrics: Sequence[Any], output: Any, target: Any, loss: Evaluation, world: World) -> None:
-    """Catch a metric of the wrong form on a training batch, before an epoch is spent."""
+def try_metrics(columns: Columns, output: Any, target: Any, loss: Evaluation, world: World, all_kinds: bool) -> None:
+    """Catch a metric function of the wrong form on a training batch, before an epoch is spent, and note its keys.
+
+    With `all_kinds`, those for a whole set are tried too.
+    """
+    metrics = listed_metrics(columns.learn)
     refuse_shifted_targets(metrics, output, target, loss)
     for metric in metrics:
         required_output(output)
-        if not isinstance(metric, WholeSet) and not _is_torchmetric(metric):
-            result = 0.0
-            # It may only work on what the model gives in eval mode, and no other rank must wait for it then.
-            with (
-                torch.no_grad(),
-                swapped(world, "alone", True),
-                swapped(world, "standing_in", True),
-                suppress(Exception),
-            ):
-                result = metric(output, *spread(target))
-            _require_one_number(metric, result)
+        if (isinstance(metric, WholeSet) or is_torchmetric(metric)) and not all_kinds:
+            continue
+        results = []
+        # It may only work on what the model gives in eval mode, and no other rank must wait for it then.
+        alone, off_the_record = swapped(world, "alone", True), swapped(world, "standing_in", True)
+        with torch.no_grad(), alone, off_the_record, suppress(Exception):
+            results.append(_on_one_batch(metric, output, target, world.device))
+        for result in results:
+            columns.note(metric, result)
+
+
+def _on_one_batch(metric: Any, output: Any, target: Any, device: torch.device) -> Any:
+    if isinstance(metric, WholeSet):
+        return metric(*cpu_copy((output, target)))
+    if is_torchmetric(metric):
+        metric = fresh_copy(metric, World(device))
+        metric.update(output, *spread(target))
+        return metric.compute()
+    return metric(output, *spread(target))
 
 
 class Scorer:
@@ -115,15 +105,17 @@ class Scorer:
 
     def __init__(
         self,
-        metrics: Sequence[Any],
+        columns: Columns,
         world: World,
-        mergers: dict[int, Merger],
+        mergers: dict[int, list[Merger]],
         find_axes: Callable[[], list[int | None] | None],
     ) -> None:
-        self.world, self.mergers, self.find_axes = world, mergers, find_axes
-        self.metrics = [self._private(metric) if _is_torchmetric(metric) else metric for metric in metrics]
-        self.loss, self.averages = _Average(), [_Average() for _ in metrics]
-        self.predictions = Predictions() if any(isinstance(each, WholeSet) for each in metrics) else None
+        self.columns, self.world, self.mergers, self.find_axes = columns, world, mergers, find_axes
+        self.metrics = listed_metrics(columns.learn)
+        self.copies = {id(each): fresh_copy(each, world) for each in self.metrics if is_torchmetric(each)}
+        self.loss = _Average()
+        self.averages: defaultdict[tuple[int, int], _Average] = defaultdict(_Average)  # by metric and key
+        self.predictions = Predictions() if any(isinstance(each, WholeSet) for each in self.metrics) else None
         self.first = True
 
     def add(
@@ -134,58 +126,64 @@ class Scorer:
         if self.first:
             refuse_shifted_targets(self.metrics, output, target, evaluation)
             self.first = False
+        if not self.metrics:
+            return
         if self.predictions and items:
             self.predictions.add(output, target, items, keys)
-        for metric, average in zip(self.metrics, self.averages):
-            arguments = required_output(output), *spread(target)
-            if _is_torchmetric(metric):
-                if items:
-                    metric.update(*arguments)
-            elif not isinstance(metric, WholeSet):
-                average.add(self._of_batch(metric, arguments, items), items)
-
-    def _of_batch(self, metric: Any, arguments: tuple[Any, ...], items: int) -> Mean | Sum:
-        fn = metric.fn if isinstance(metric, OfMean) else metric
-        if is_built_in(fn):
-            return counted(fn, *arguments)
-        if id(metric) not in self.mergers:
-            subject = Subject(f"The metric {metric_name(metric)}", fn, partial(_require_one_number, metric))
-            self.mergers[id(metric)] = Merger(subject, self.world)
-        merger = self.mergers[id(metric)]
-        return merger.merged(
-            merger.call(Batch(arguments, count_items(arguments[:2], items), items > 0, axes=self.find_axes()))
-        )
+        arguments = required_output(output), *spread(target)
+        if items:
+            for metric in self.copies.values():
+                metric.update(*arguments)
+        for place, metric in enumerate(self.metrics):
+            if not isinstance(metric, WholeSet) and not is_torchmetric(metric):
+                for key, result in enumerate(self._of_batch(metric, arguments, items)):
+                    self.averages[place, key].add(result, items)
 
     def merge(self) -> list[Score]:
         """The scores over all ranks, the loss first."""
         scores = [self.loss.merge(self.world)]
         output, target = self.predictions.merge(self.world, False) if self.predictions else (None, None)
-        for metric, average in zip(self.metrics, self.averages):
+        for place, metric in enumerate(self.metrics):
             if isinstance(metric, WholeSet):
                 whole = math.nan if output is None else metric(output, target)
-            elif _is_torchmetric(metric):
-                with warnings.catch_warnings():  # an empty shard is no reason to warn
-                    warnings.filterwarnings("ignore", ".*called before the ``update`` method")
-                    whole = _compute_over_ranks(metric)
+            elif is_torchmetric(metric):
+                whole = compute_over_ranks(self.copies[id(metric)])
             elif isinstance(metric, OfMean):
-                whole = metric.finish(float(average.merge(self.world).value))
+                whole = metric.finish(float(self.averages[place, 0].merge(self.world).value))
             else:
-                scores.append(average.merge(self.world))
+                keys = range(len(self.columns.keys.get(id(metric), ())) or 1)
+                scores += [self.averages[place, key].merge(self.world) for key in keys]
                 continue
-            _require_one_number(metric, whole)
-            value = float(whole.value if isinstance(whole, Mean | Sum) else whole)
-            scores.append(Score(value, value, float(self.world.rank == 0)))
+            for number in self.columns.note(metric, whole):
+                value = float(number.value if isinstance(number, Mean | Sum) else number)
+                scores.append(Score(value, value, float(self.world.rank == 0)))
         return scores
 
-    def _private(self, metric: Any) -> Any:
-        """A fresh copy of a torchmetrics object that merges its state through this world, and no other."""
-        metric = copy.deepcopy(metric)
-        for part in _parts(metric):
-            part.to(self.world.device)
-            part.dist_sync_fn, part.distributed_available_fn = self._gather_state, lambda: self.world.size > 1
-        metric.reset()
-        return metric
+    def _of_batch(self, metric: Any, arguments: tuple[Any, ...], items: int) -> list[Mean | Sum]:
+        fn = metric.fn if isinstance(metric, OfMean) else metric
+        if is_built_in(fn):
+            return [counted(fn, *arguments)]
+        batch = Batch(arguments, count_items(arguments[:2], items), items > 0, axes=self.find_axes())
+        if id(metric) not in self.mergers:
+            self.mergers[id(metric)] = [Merger(subject, self.world) for subject in self._subjects(metric, fn, batch)]
+        return [merger.merged(merger.call(batch)) for merger in self.mergers[id(metric)]]
 
-    def _gather_state(self, state: torch.Tensor, group: object = None) -> list[torch.Tensor]:
-        parts = self.world.gather(state.cpu(), "the state of a metric")
-        return [part.to(state.device) for part in parts if part.numel()] or [state]
+    def _subjects(self, metric: Any, fn: Callable[..., Any], batch: Batch) -> list[Subject]:
+        """Each entry of a dict may merge in another way, so it counts as a metric of its own."""
+        name = metric_name(metric)
+        whole = Subject(f"The metric {name}", fn, partial(require_one_number, name))
+        result = 0.0
+        with whole.rehearsal(self.world) as rehearsal, suppress(Exception):  # the real call will raise it too
+            result = rehearsal.run(lambda: fn(*batch.copy()), whole=True)
+        self.columns.note(metric, result)
+        keys = list(result) if isinstance(result, Mapping) else []
+        self.world.require_same({f"the keys of the metric {name}": keys}, SAME_KEYS)
+        entries = [replace(whole, name=f"{whole.name}[{key!r}]", fn=partial(_entry, fn, keys, key)) for key in keys]
+        return entries or [whole]
+
+
+def _entry(fn: Callable[..., Any], keys: list[str], key: str, *arguments: Any) -> Any:
+    result = fn(*arguments)
+    if result.keys() != set(keys):
+        raise ValueError(f"The metric {metric_name(fn)} gave the keys {keys}, and then {list(result)}. {SAME_KEYS}")
+    return result[key]

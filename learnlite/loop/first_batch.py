@@ -1,0 +1,33 @@
+"""Mistakes in metrics and monitored scores that a fit's first batch can show, long before its first validation."""
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+from ..scores.columns import listed_metrics
+from ..scores.merging.evaluation import Evaluation
+from ..scores.scoring import try_metrics
+from .events import suggest
+
+if TYPE_CHECKING:
+    from .run import Run
+
+
+def check_first_batch(run: "Run", loss: Evaluation) -> None:
+    """Call this after the first forward pass."""
+    state, columns = run.state, run.columns
+    if run.learn.data.valid_dl is None:
+        return
+    in_doubt = not run.monitored <= {"train_loss", *columns.of_fit()}
+    try_metrics(columns, state.last_output, state.last_target, loss, run.world, all_kinds=in_doubt)
+    keys_may_come = any(id(metric) not in columns.keys for metric in listed_metrics(run.learn))
+    hooks_may_log = any(callback._raises_flags for callback, _ in run.events.hooks["on_validate_end"])
+    if in_doubt and not keys_may_come and not hooks_may_log:
+        logged = [f"valid_{name}" for name in (*run.logbook.turns, *loss.entries)]
+        for name in sorted(run.monitored):
+            require_score(name, ["train_loss", *columns.of_fit(), *logged])
+
+
+def require_score(name: str, known: Collection[str]) -> None:
+    """Refuse to monitor what a fit does not have."""
+    if name not in known:
+        raise ValueError(f"There is no score {name!r} to monitor. {suggest(name, known)}")

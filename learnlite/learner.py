@@ -24,7 +24,7 @@ from .checkpoint import files
 from .checkpoint.callback import Checkpoint
 from .checkpoint.frozen import note_initial_weights
 from .checkpoint.identity.job import Described
-from .data.bunch import DataBunch, Loader, check_loader
+from .data.bunch import DataBunch, Loader, Loaders, check_loader, named_loaders
 from .data.shard import Shard
 from .distributed.comm.world import DEFAULT_TIMEOUT
 from .distributed.launch import group
@@ -244,13 +244,13 @@ class Learner:
         self._dispatch(partial(self._fit, State(Kind.FIT, 2**31), None, self.wd), chosen)
         return self.recorder.suggestion
 
-    def validate(self, dl: Loader | None = None, local: bool = False) -> list[float]:
-        """`[loss, *metrics]` on `dl`, by default the validation loader.
+    def validate(self, dl: Loaders | None = None, local: bool = False) -> list[float]:
+        """`[loss, *metrics]` on `dl`, by default the validation loader; of several sets, one after another.
 
         All ranks share the work and must call this; `local=True` does it all on the calling rank.
         """
         self._require_loss()
-        return self._evaluate(Kind.VALIDATE, Run.validate, dl, local)
+        return self._evaluate(Kind.VALIDATE, Run.validate, self.data.valid_dls if dl is None else dl, local)
 
     def get_preds(
         self, dl: Loader | None = None, activ: Callable[[Any], Any] | None = None, local: bool = False
@@ -259,7 +259,10 @@ class Learner:
 
         `dl` and `local` are as for `validate`. Without targets in the batches, the second is None.
         """
-        outputs, targets = self._evaluate(Kind.PREDICT, Run.predict, dl, local)
+        if dl is not None:
+            check_loader(dl, "dl")
+        loader = self.data.valid_dl if dl is None else dl
+        outputs, targets = self._evaluate(Kind.PREDICT, lambda run, shards: run.predict(shards[""]), loader, local)
         return activ(outputs) if activ else outputs, targets
 
     def interpret(
@@ -411,16 +414,16 @@ class Learner:
             with run.active():
                 run.fit()
 
-    def _evaluate(self, kind: Kind, read: Callable[[Run, Shard], T], dl: Loader | None, local: bool) -> T:
-        loader = self.data.valid_dl if dl is None else dl
-        if loader is None:
+    def _evaluate(self, kind: Kind, read: Callable[[Run, dict[str, Shard]], T], dl: Loaders | None, local: bool) -> T:
+        loaders = named_loaders(dl, "dl")
+        if not loaders:
             raise ValueError("There is no validation loader. Pass a loader as dl, or give the DataBunch one.")
-        check_loader(loader, "dl")
         self.bookkeeping.passes_done += 1
 
         def work(callbacks: list[Callback]) -> T:
             with self._new_run(State(kind), callbacks, local) as run, run.active():
-                return read(run, run.loaders.open(loader, keep_all=kind is Kind.PREDICT))
+                keep_all = kind is Kind.PREDICT
+                return read(run, {name: run.loaders.open(each, keep_all=keep_all) for name, each in loaders.items()})
 
         # These keep the books of a fit, of which this pass is no part.
         callbacks = [each for each in self._attached() if not isinstance(each, Recorder | Progress | Checkpoint)]

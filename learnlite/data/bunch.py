@@ -8,6 +8,7 @@ from fastcore.basics import listify
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 Loader = Iterable[Any]
+Loaders = Loader | Mapping[str, Loader]
 Transforms = Callable[[Any], Any] | Iterable[Callable[[Any], Any]] | None
 LoaderT = TypeVar("LoaderT", bound=Loader)
 
@@ -33,6 +34,13 @@ def is_own_share(loader: Loader) -> bool:
 
 def check_loader(loader: object, name: str) -> None:
     """Refuse what cannot be read batch by batch, again and again."""
+    if isinstance(loader, Mapping):
+        raise TypeError(
+            f"{name} must be one DataLoader, not a dict. Only validation takes several loaders by name; "
+            "to train on several datasets, join them with ConcatDataset."
+        )
+    if isinstance(loader, list | tuple) and any(isinstance(each, DataLoader) for each in loader):
+        raise TypeError(f"{name} is a list of loaders. For several validation sets, pass a dict: {{'name': loader}}.")
     if isinstance(loader, Dataset) or hasattr(loader, "shape") or not isinstance(loader, Iterable):
         raise TypeError(
             f"{name} must be a DataLoader, not {type(loader).__name__}. "
@@ -42,25 +50,40 @@ def check_loader(loader: object, name: str) -> None:
         raise TypeError(f"{name} is an iterator, which one epoch would use up. Pass a DataLoader.")
 
 
+def named_loaders(loaders: Loaders | None, argument: str) -> dict[str, Loader]:
+    """The loaders, checked, by name. A single one has the empty name."""
+    if loaders is None:
+        return {}
+    named = dict(loaders) if isinstance(loaders, Mapping) else {"": loaders}
+    for name, loader in named.items():
+        if not isinstance(name, str):
+            raise TypeError(f"The names of validation sets are strings, not {name!r}.")
+        check_loader(loader, f"{argument}[{name!r}]" if name else argument)
+    return named
+
+
 class DataBunch:
     """Training, validation and test loaders, and the transforms of their batches.
 
+    `valid_dl` may be a dict of loaders by name, which `valid_dls` holds; the attribute `valid_dl` is the first.
     `dl_tfms` are functions from batch to batch, run once it is on the device. Give a list for all
     loaders, or `{"train": […], "valid": […]}`.
     """
 
+    valid_dls: Mapping[str, Loader] = {}
+
     def __init__(
         self,
         train_dl: Loader,
-        valid_dl: Loader | None = None,
+        valid_dl: Loaders | None = None,
         test_dl: Loader | None = None,
         dl_tfms: Transforms | Mapping[str, Transforms] = None,
     ) -> None:
-        self.train_dl, self.valid_dl, self.test_dl, self.dl_tfms = train_dl, valid_dl, test_dl, dl_tfms
         check_loader(train_dl, "train_dl")
-        for name, loader in ("valid_dl", valid_dl), ("test_dl", test_dl):
-            if loader is not None:
-                check_loader(loader, name)
+        if test_dl is not None:
+            check_loader(test_dl, "test_dl")
+        self.train_dl, self.test_dl, self.dl_tfms = train_dl, test_dl, dl_tfms
+        self.valid_dls = named_loaders(valid_dl, "valid_dl")
         if isinstance(dl_tfms, Mapping) and not set(dl_tfms) <= {"train", "valid"}:
             raise ValueError(f"The keys of dl_tfms are 'train' and 'valid', not {list(dl_tfms)}.")
 
@@ -88,8 +111,24 @@ class DataBunch:
         # An empty set is refused when the fit starts, with a better message than the sampler's.
         training = {"shuffle": not own_order and len(train_ds) > 0, "drop_last": True, **loader_kwargs}
         rest = {k: v for k, v in loader_kwargs.items() if k not in ("shuffle", "drop_last", "sampler")}
-        valid_dl, test_dl = (None if ds is None else DataLoader(ds, val_bs or bs, **rest) for ds in (valid_ds, test_ds))
-        return cls(DataLoader(train_ds, bs, **training), valid_dl, test_dl, dl_tfms)
+
+        def loader(dataset: Any) -> Any:
+            return None if dataset is None else DataLoader(dataset, val_bs or bs, **rest)
+
+        by_name = isinstance(valid_ds, dict) and all(isinstance(name, str) for name in valid_ds)
+        valid_dl = {name: loader(each) for name, each in valid_ds.items()} if by_name else loader(valid_ds)
+        return cls(DataLoader(train_ds, bs, **training), valid_dl, loader(test_ds), dl_tfms)
+
+    @property
+    def valid_dl(self) -> Any:
+        """The first validation loader, or None. Assigning a loader replaces that one, and a dict or None all."""
+        return next(iter(self.valid_dls.values()), None)
+
+    @valid_dl.setter
+    def valid_dl(self, loaders: Loaders | None) -> None:
+        if self.valid_dls and loaders is not None and not isinstance(loaders, Mapping):
+            loaders = {**self.valid_dls, next(iter(self.valid_dls)): loaders}
+        self.valid_dls = named_loaders(loaders, "valid_dl")
 
     @property
     def train_ds(self) -> Any:
@@ -100,6 +139,11 @@ class DataBunch:
     def valid_ds(self) -> Any:
         """The validation loader's dataset."""
         return getattr(self.valid_dl, "dataset", None)
+
+    def loaders_and_datasets(self) -> list[Any]:
+        """Those of training and validation."""
+        loaders = [self.train_dl, *self.valid_dls.values()]
+        return [*loaders, *(loader.dataset for loader in loaders if hasattr(loader, "dataset"))]
 
     def transforms(self, train: bool) -> list[Callable[[Any], Any]]:
         """The transforms of a training batch, or of any other."""

@@ -201,6 +201,11 @@ class PlannedShard(Shard):
         )
 
 
+def unsharded(loader: Loader) -> Loader:
+    """The user's own loader, for which a shard may stand."""
+    return loader.source if isinstance(loader, Shard) else loader
+
+
 def _set_epoch(owner: object, epoch: int) -> None:
     if set_epoch := getattr(owner, "set_epoch", None):
         set_epoch(epoch)

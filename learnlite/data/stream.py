@@ -11,7 +11,7 @@ from ..base.torch_private import reads_as_torch_does, stop_loader_workers
 from ..base.world import World
 from .batches import digest
 from .bunch import Loader, check_loader, is_own_share
-from .shard import MARK, NOTHING, PlannedShard, Shard
+from .shard import MARK, NOTHING, PlannedShard, Shard, unsharded
 from .sheltered import start_reading
 
 
@@ -99,7 +99,7 @@ class StreamShard(Shard):
 
 def make_shard(loader: Loader, world: World, seed: int, train: bool, keep_all: bool = False) -> Shard:
     """Shard `loader` over `world`. `keep_all` overrides `drop_last`. All ranks call this together."""
-    source: Any = loader.source if isinstance(loader, Shard) else loader
+    source: Any = unsharded(loader)
     check_loader(source, "The loader")
     plain = reads_as_torch_does(source) and not isinstance(source.dataset, IterableDataset)
     kind = PlannedShard if plain and not is_own_share(source) else StreamShard

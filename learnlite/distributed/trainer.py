@@ -15,7 +15,7 @@ from ..base import device as devices
 from ..base.output import say
 from ..base.torch_private import DDP_OPTIONS
 from ..base.world import World
-from ..data.shard import Shard
+from ..data.shard import unsharded
 from ..loop.callback import Callback, LearnerCallback
 from ..loop.events import suggest
 from ..loop.state import Kind, State
@@ -172,18 +172,15 @@ class DistributedTrainer(Trainer):
     def on_train_begin(self, **_: object) -> None:
         super().on_train_begin()
         data, loaders = self.learn.data, self.learn.current_run.loaders
-        data.train_dl, data.valid_dl = loaders.train, loaders.valid
+        data.train_dl, data.valid_dls = loaders.train, loaders.valid
 
     def on_report(self, **_: object) -> None:
         self.learn.current_run.strategy.check_replicas()
 
     def on_train_end(self, exception: BaseException | None = None, **_: object) -> None:
         data = self.learn.data
-        # A loader that a callback has put there since is no shard, and stays.
-        if isinstance(data.train_dl, Shard):
-            data.train_dl = data.train_dl.source
-        if isinstance(data.valid_dl, Shard):
-            data.valid_dl = data.valid_dl.source
+        data.train_dl = unsharded(data.train_dl)
+        data.valid_dls = {name: unsharded(loader) for name, loader in data.valid_dls.items()}
         super().on_train_end()
         if exception is None:
             self.learn.current_run.strategy.check_replicas()

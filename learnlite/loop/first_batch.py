@@ -22,7 +22,8 @@ def check_first_batch(run: "Run", loss: Evaluation) -> None:
     keys_may_come = any(id(metric) not in columns.keys for metric in listed_metrics(run.learn))
     hooks_may_log = any(callback._raises_flags for callback, _ in run.events.hooks["on_validate_end"])
     if in_doubt and not keys_may_come and not hooks_may_log:
-        logged = [f"valid_{name}" for name in (*run.logbook.turns, *loss.entries)]
+        prefixes = ["valid", *list(run.learn.data.valid_dls)[1:]]
+        logged = [f"{prefix}_{name}" for prefix in prefixes for name in (*run.logbook.turns, *loss.entries)]
         for name in sorted(run.monitored):
             require_score(name, ["train_loss", *columns.of_fit(), *logged])
 

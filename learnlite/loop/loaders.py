@@ -21,26 +21,23 @@ class Loaders:
     def __init__(self, learn: "Learner", position: Position, exits: ExitStack) -> None:
         self.learn, self.position = learn, position
         self.resume_at = 0  # the place in the epoch's order from which the next training pass goes on
-        self._shards: dict[bool, Shard] = {}
+        self._shards: dict[str | None, Shard] = {}  # by the name of a validation set; None for training
         self._open: list[Shard] = []
         exits.callback(self._close_all)
 
     @property
     def train(self) -> Shard:
         """The shard of `data.train_dl`."""
-        return self._current(self.learn.data.train_dl, train=True)
+        return self._current(self.learn.data.train_dl, None)
 
     @property
-    def valid(self) -> Shard | None:
-        """The shard of `data.valid_dl`, if there is one."""
-        loader = self.learn.data.valid_dl
-        return None if loader is None else self._current(loader, train=False)
+    def valid(self) -> dict[str, Shard]:
+        """The shards of the validation sets, by name."""
+        return {name: self._current(loader, name) for name, loader in self.learn.data.valid_dls.items()}
 
-    def open_all(self) -> None:
-        """Shard both loaders now, so that a mistake in either shows before the first batch."""
-        self._current(self.learn.data.train_dl, train=True)
-        if self.learn.data.valid_dl is not None:
-            self._current(self.learn.data.valid_dl, train=False)
+    def open_all(self) -> list[Shard]:
+        """Shard all loaders now, so that a mistake in any shows before the first batch."""
+        return [self.train, *self.valid.values()]
 
     def open(self, loader: Loader, train: bool = False, keep_all: bool = False) -> Shard:
         """Shard any loader until the run ends. All ranks call this together."""
@@ -85,13 +82,13 @@ class Loaders:
             return True
         return not shard.own and state["batch_size"] == getattr(shard, "batch_size", None)
 
-    def _current(self, loader: Loader, train: bool) -> Shard:
-        known = self._shards.get(train)
+    def _current(self, loader: Loader, name: str | None) -> Shard:
+        known = self._shards.get(name)
         if known is None or (loader is not known and loader is not known.source):
             if known is not None and not self.position.midway:  # in mid-epoch it may still be read
                 known.close()
                 self._open.remove(known)
-            known = self._shards[train] = self.open(loader, train)
+            known = self._shards[name] = self.open(loader, train=name is None)
         return known
 
     def _close_all(self) -> None:

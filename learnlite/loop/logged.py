@@ -48,7 +48,7 @@ class Logbook:
         self.in_batch = False
         self.prefix = "valid"  # of the names in the current validation pass
         self.entries: list[Entry] = []
-        self.validation: list[Entry] = []  # these count only once their pass is complete
+        self.validation: list[Entry] = []
         self.turns: dict[str, int] = {}  # the turn that has logged each name in this batch
         self.sealed: dict[str, int] = {}  # the same, as of the latest forward pass
         self.next_look = FIRST_LOOK  # the iteration at which the ranks look at the clock
@@ -103,9 +103,12 @@ class Logbook:
         for name, value in values.items():
             self.add(name, value)
 
-    def end_validation(self) -> None:
+    @contextmanager
+    def validating(self, prefix: str) -> Iterator[None]:
+        """Around the pass over one validation set. Its values count only once it is complete."""
+        self.prefix, self.validation = prefix, []
+        yield
         self.entries += self.validation
-        self.validation = []
 
     def is_flush_due(self) -> bool:
         """After a training batch, alike on all ranks: they follow rank 0's clock, and look at it seldom."""

@@ -2,7 +2,7 @@
 
 import math
 import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from time import perf_counter
@@ -145,8 +145,8 @@ class Run:
     def report(self) -> None:
         """Validate, for a new row of the table."""
         state = self.state
-        if self.validating and not state.skip_validate and (shard := self.loaders.valid) is not None:
-            self.validate(shard)
+        if self.validating and not state.skip_validate and (shards := self.loaders.valid):
+            self.validate(shards)
         else:
             self.scores = None
             state.last_metrics = [math.nan] * len(self.columns.of_fit())
@@ -162,32 +162,22 @@ class Run:
         self.events.fire("on_flush")
 
     @torch.no_grad()
-    def validate(self, shard: Shard) -> list[float]:
-        """The loss and the metrics over all ranks."""
+    def validate(self, shards: Mapping[str, Shard]) -> list[float]:
+        """Each set's loss and metrics, over all ranks."""
         require_same_metrics(self.columns, self.world)
-        state, scorer = (
-            self.state,
-            Scorer(self.columns, self.world, self.losses.metric_mergers, self.losses.output_axes),
-        )
-
-        def merged_loss() -> tuple[Mean | Sum, Evaluation]:
-            merger, evaluation = self.forward()
-            return merger.merged(evaluation), evaluation
-
-        def score_batch() -> None:
-            loss, evaluation = self.losses.allowing_gradients(merged_loss)
-            self.logbook.add_all(evaluation.entries)
-            with swapped(self.world, "standing_in", state.stand_in):
-                scorer.add(loss, evaluation, state.last_output, state.last_target, state.n_items, shard.keys)
-
+        self.world.require_same({"the validation sets": list(shards)}, "Give every rank the same, in the same order.")
         self._begin_pass(train=False)
         with self.events.span("validate"):
-            self.run_pass(shard, score_batch)
-            self.logbook.end_validation()
-            scores = scorer.merge()
-            self.scores = dict(zip(self.columns.of_fit(), scores, strict=True))
+            scores = []
+            for place, (name, shard) in enumerate(shards.items()):
+                if place:
+                    reset_carried_state(self.learn.model)
+                self.state.valid_set = name
+                with self.logbook.validating(name if place else "valid"):
+                    scores += self._score(shard)
+            self.scores = dict(zip(self.columns.of_sets(shards), scores, strict=True))
             values = [float(score.value) for score in scores]
-            state.last_metrics = list(values)
+            self.state.last_metrics = list(values)
         return values
 
     @torch.no_grad()
@@ -295,6 +285,25 @@ class Run:
             optimizer.gradients.keeping = True
         else:
             optimizer.gradients.clear()
+
+    def _score(self, shard: Shard) -> list[Score]:
+        state, scorer = (
+            self.state,
+            Scorer(self.columns, self.world, self.losses.metric_mergers, self.losses.output_axes),
+        )
+
+        def merged_loss() -> tuple[Mean | Sum, Evaluation]:
+            merger, evaluation = self.forward()
+            return merger.merged(evaluation), evaluation
+
+        def score_batch() -> None:
+            loss, evaluation = self.losses.allowing_gradients(merged_loss)
+            self.logbook.add_all(evaluation.entries)
+            with swapped(self.world, "standing_in", state.stand_in):
+                scorer.add(loss, evaluation, state.last_output, state.last_target, state.n_items, shard.keys)
+
+        self.run_pass(shard, score_batch)
+        return scorer.merge()
 
     def _run_model(self) -> None:
         with self._computing():

@@ -33,6 +33,7 @@ class State:
     num_batch: int = 0  # batches finished in this pass
     n_batches: int | None = None  # in this pass; None for a stream of unknown length
     train: bool = False
+    valid_set: str = ""  # the name of the one being validated, if there are several
     turn: int = 0  # which optimizer is at work
     stand_in: bool = False  # this rank has run out of batches, and this one counts for nothing
     n_items: int = 0  # in this rank's batch

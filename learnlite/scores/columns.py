@@ -39,7 +39,7 @@ class Columns:
 
     def of_fit(self) -> dict[str, bool | None]:
         """The same for the learner's own sets. Without any, the table still has the columns of one."""
-        return self.of_sets([""])
+        return self.of_sets(self.learn.data.valid_dls or [""])
 
     def note(self, metric: Any, result: Any) -> list[Any]:
         """Take a metric's keys from its `result`, and return the number for each of its columns."""

@@ -42,9 +42,9 @@ def unpark_learner(learn: "Learner", callbacks: Sequence[Callback], device: torc
 def _state_of(learn: "Learner", callbacks: Sequence[Callback]) -> tuple[list[Any], list[Any]]:
     """What is written back, and the parts of it that are not."""
     data = learn.data
-    loaders = [data.train_dl, data.valid_dl]
+    loaders = [data.train_dl, *data.valid_dls.values()]
     samplers = [part for loader in loaders for part in (*generators(loader), *sampler_chain(loader))]
-    fixed = [each for each in (learn.world, *loaders, data.test_dl, data.train_ds, data.valid_ds) if each is not None]
+    fixed = [each for each in (learn.world, *data.loaders_and_datasets(), data.test_dl) if each is not None]
     return [learn, *callbacks, *samplers], fixed
 
 

@@ -69,7 +69,11 @@ class Job:
         """In words, by setting, what has changed since `then`."""
         free: tuple[str, ...] = ()
         if then.ranks != self.ranks:
-            free = ("batch size", "sync_bn", *(DATA if self.own_share else ()))
+            free = (
+                "batch size",
+                "sync_bn",
+                *(name for name in self.settings if name.startswith(DATA) and self.own_share),
+            )
         if not (self.settings["earlier fit"] and then.settings.get("earlier fit")):
             free += ("earlier fit",)
         settings = {name: fact for name, fact in self.settings.items() if name not in free}
@@ -152,7 +156,8 @@ def describe_settings(run: Run, lr: LearningRate, wd: float | None) -> tuple[dic
             "dl_tfms": [describe(data.transforms(train)) for train in (True, False)],
         }
         doubts = []
-        for name, loader in zip(DATA, (data.train_dl, data.valid_dl)):
+        later_sets = [(f"validation data {name!r}", loader) for name, loader in data.valid_dls.items()][1:]
+        for name, loader in *zip(DATA, (data.train_dl, data.valid_dl)), *later_sets:
             others = {key: text for key, text in known.items() if text != "the data"}
             settings[name], doubt = describe_loader(loader, others)
             doubts.append(doubt)
@@ -185,7 +190,7 @@ def _differences(then: dict[str, Fact], now: dict[str, Fact], upgraded: bool = F
 def _known(run: Run) -> dict[int, str]:
     """What other objects may refer to, and what the checkpoint itself brings back."""
     learn, data = run.learn, run.learn.data
-    known = {id(each): "the data" for each in (data, data.train_dl, data.valid_dl, data.train_ds, data.valid_ds)}
+    known = {id(each): "the data" for each in (data, *data.loaders_and_datasets())}
     known |= {id(learn): "the learner", id(learn.recorder): "the recorder"}
     known |= {id(each): "the model" for each in (*run.strategy.model.modules(), *run.strategy.model.buffers())}
     for module in run.strategy.modules().values():

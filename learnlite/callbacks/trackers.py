@@ -58,6 +58,8 @@ class Monitor:
         }
         scores = logged | dict(zip(recorder.names[1:-1], recorder.latest_row()[1:]))
         require_score(self.name, scores)
+        if run.scores and self.name in run.scores and not run.scores[self.name].weight:
+            raise ValueError(f"The model gives no loss in validation, so monitor a metric in place of {self.name}.")
         return float(scores[self.name])
 
     def improves(self, value: float) -> bool:

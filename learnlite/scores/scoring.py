@@ -18,11 +18,12 @@ from .columns import Columns, listed_metrics, require_one_number
 from .losses import EMPTY_WEIGHT, Mean, Sum, as_number, ratio, weigh, weight_of
 from .merging.evaluation import Evaluation
 from .merging.merger import Merger
+from .merging.results import NoLoss, is_detections
 from .merging.trials import Batch, Subject
 from .metrics import OfMean, WholeSet, counted, is_built_in, metric_name
 from .predictions import Predictions, required_output
 from .shift import refuse_shifted_targets
-from .torchmetrics import compute_over_ranks, fresh_copy, is_torchmetric
+from .torchmetrics import FreshCopy, is_torchmetric
 
 SAME_KEYS = "Give the same keys for every batch, or wrap the function in WholeSet."
 
@@ -77,6 +78,8 @@ def try_metrics(columns: Columns, output: Any, target: Any, loss: Evaluation, wo
     """
     metrics = listed_metrics(columns.learn)
     refuse_shifted_targets(metrics, output, target, loss)
+    if output is None and loss.entries:  # as from a detector, which gives its output in eval mode only
+        return
     for metric in metrics:
         required_output(output)
         if (isinstance(metric, WholeSet) or is_torchmetric(metric)) and not all_kinds:
@@ -94,10 +97,15 @@ def _on_one_batch(metric: Any, output: Any, target: Any, device: torch.device) -
     if isinstance(metric, WholeSet):
         return metric(*cpu_copy((output, target)))
     if is_torchmetric(metric):
-        metric = fresh_copy(metric, World(device))
-        metric.update(output, *spread(target))
+        metric = FreshCopy(metric, World(device))
+        metric.update(*_arguments(output, target))
         return metric.compute()
-    return metric(output, *spread(target))
+    return metric(*_arguments(output, target))
+
+
+def _arguments(output: Any, target: Any) -> tuple[Any, ...]:
+    """A list of targets is spread over a metric's arguments, unless it has an entry per image, as in detection."""
+    return (output, target) if is_detections(output) else (output, *spread(target))
 
 
 class Scorer:
@@ -112,17 +120,18 @@ class Scorer:
     ) -> None:
         self.columns, self.world, self.mergers, self.find_axes = columns, world, mergers, find_axes
         self.metrics = listed_metrics(columns.learn)
-        self.copies = {id(each): fresh_copy(each, world) for each in self.metrics if is_torchmetric(each)}
+        self.copies = {id(each): FreshCopy(each, world) for each in self.metrics if is_torchmetric(each)}
         self.loss = _Average()
         self.averages: defaultdict[tuple[int, int], _Average] = defaultdict(_Average)  # by metric and key
         self.predictions = Predictions() if any(isinstance(each, WholeSet) for each in self.metrics) else None
-        self.first = True
+        self.first = self.has_loss = True
 
     def add(
         self, loss: Mean | Sum, evaluation: Evaluation, output: Any, target: Any, items: int, keys: np.ndarray | None
     ) -> None:
         """Take in one batch, or with 0 `items` a stand-in. All ranks call this together."""
         self.loss.add(loss, items)
+        self.has_loss = not isinstance(loss, NoLoss)
         if self.first:
             refuse_shifted_targets(self.metrics, output, target, evaluation)
             self.first = False
@@ -130,7 +139,7 @@ class Scorer:
             return
         if self.predictions and items:
             self.predictions.add(output, target, items, keys)
-        arguments = required_output(output), *spread(target)
+        arguments = _arguments(required_output(output), target)
         if items:
             for metric in self.copies.values():
                 metric.update(*arguments)
@@ -141,13 +150,13 @@ class Scorer:
 
     def merge(self) -> list[Score]:
         """The scores over all ranks, the loss first."""
-        scores = [self.loss.merge(self.world)]
+        scores = [replace(self.loss.merge(self.world), weight=float(self.has_loss))]
         output, target = self.predictions.merge(self.world, False) if self.predictions else (None, None)
         for place, metric in enumerate(self.metrics):
             if isinstance(metric, WholeSet):
                 whole = math.nan if output is None else metric(output, target)
             elif is_torchmetric(metric):
-                whole = compute_over_ranks(self.copies[id(metric)])
+                whole = self.copies[id(metric)].compute()
             elif isinstance(metric, OfMean):
                 whole = metric.finish(float(self.averages[place, 0].merge(self.world).value))
             else:

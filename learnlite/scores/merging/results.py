@@ -25,10 +25,15 @@ class NoLoss(Mean):
         super().__init__(torch.full((), math.nan, device="cpu"), 0.0)
 
 
+def is_detections(output: Any) -> bool:
+    """Whether this is a list with a dict per image, as a detector gives in eval mode."""
+    return type(output) is list and bool(output) and all(isinstance(each, Mapping) for each in output)
+
+
 def split_outputs(returned: Any, batch: Any) -> tuple[Any, tuple[Any, ...]]:
     """What a `compute_loss` has returned, as its loss and the rest."""
-    if type(returned) is list and returned and all(isinstance(each, Mapping) for each in returned):
-        return None, (returned, batch[1] if is_pair(batch) else None)  # a detector's output in eval mode
+    if is_detections(returned):
+        return None, (returned, batch[1] if is_pair(batch) else None)
     if type(returned) in (tuple, list):
         return returned[0], tuple(returned[1:])
     return returned, ()

@@ -17,7 +17,7 @@ from .base.device import default_device
 from .base.swapping import swapped
 from .base.world import World
 from .callbacks.finder import LRFinder
-from .callbacks.progress import Progress
+from .callbacks.progress import PassProgress, Progress
 from .callbacks.recorder import Recorder
 from .callbacks.schedules import OneCycle
 from .checkpoint import files
@@ -40,7 +40,7 @@ from .loop.groups import Layers, LearningRate
 from .loop.optimizers import Optimizers
 from .loop.run import Run
 from .loop.state import Kind, State, start_of_fit
-from .loop.steps import ComputeLoss, OptFunc, Step, first_loss
+from .loop.steps import ComputeLoss, Forward, OptFunc, Step, first_loss
 from .loop.strategy import Strategy
 from .workers.learners import run_learner_on_workers, unpark_learner, with_patches
 from .workers.template import warm_up
@@ -253,16 +253,24 @@ class Learner:
         return self._evaluate(Kind.VALIDATE, Run.validate, self.data.valid_dls if dl is None else dl, local)
 
     def get_preds(
-        self, dl: Loader | None = None, activ: Callable[[Any], Any] | None = None, local: bool = False
+        self,
+        dl: Loader | None = None,
+        activ: Callable[[Any], Any] | None = None,
+        local: bool = False,
+        *,
+        forward: Forward | None = None,
     ) -> tuple[Any, Any]:
         """`(outputs, targets)` on the CPU, a row per item in dataset order, with `activ` applied to the outputs.
 
         `dl` and `local` are as for `validate`. Without targets in the batches, the second is None.
+        `forward(model, batch)` gives the outputs, in place of a `compute_loss` that needs labels.
         """
         if dl is not None:
             check_loader(dl, "dl")
         loader = self.data.valid_dl if dl is None else dl
-        outputs, targets = self._evaluate(Kind.PREDICT, lambda run, shards: run.predict(shards[""]), loader, local)
+        outputs, targets = self._evaluate(
+            Kind.PREDICT, lambda run, shards: run.predict(shards[""], forward), loader, local
+        )
         return activ(outputs) if activ else outputs, targets
 
     def interpret(
@@ -427,6 +435,8 @@ class Learner:
 
         # These keep the books of a fit, of which this pass is no part.
         callbacks = [each for each in self._attached() if not isinstance(each, Recorder | Progress | Checkpoint)]
+        if not self.at_work and not self.silent:
+            callbacks.append(PassProgress())
         if local:
             callbacks = [each for each in callbacks if not isinstance(each, Trainer)]
         return self._dispatch(work, callbacks)

@@ -5,9 +5,12 @@ from typing import Any
 
 from ..history.table import cells
 from ..loop.callback import Callback
+from ..loop.state import Kind
 from .screen import Bar, show
 
 REFRESH_SECONDS = 0.2
+QUIET_SECONDS = 1.0
+"""A `validate` or `get_preds` that takes less shows nothing."""
 
 
 class Progress(Callback):
@@ -58,6 +61,32 @@ class Progress(Callback):
     def _show(self, *message: Any) -> None:
         if not self.learn.recorder.silent:
             show(*message)
+
+
+class PassProgress(Callback):
+    """The progress bar of a long `validate` or `get_preds`."""
+
+    _raises_flags = False
+
+    def on_validate_begin(self, **_: object) -> None:
+        self.began, self.shown = perf_counter(), False
+        self.next_refresh = self.began + QUIET_SECONDS
+
+    def on_batch_end(self, kind: Kind, num_batch: int, n_batches: int | None, valid_set: str, **_: object) -> None:
+        now = perf_counter()
+        if num_batch == 0:
+            self.began = now
+        if now < self.next_refresh or self.learn.world.rank != 0:
+            return
+        if not self.shown:
+            show("open")
+        self.shown, self.next_refresh = True, now + REFRESH_SECONDS
+        title = f"validating {valid_set}".strip() if kind is Kind.VALIDATE else "predicting"
+        show("bar", Bar(title, num_batch + 1, n_batches, "batch", 1, now - self.began))
+
+    def on_validate_end(self, **_: object) -> None:
+        if self.shown:
+            show("close")
 
 
 class ShowGraph(Callback):

@@ -36,13 +36,14 @@ from .pause import training_paused
 from .position import Position
 from .record import Record
 from .state import Kind, State
-from .steps import ComputeLoss, Step, choose_step, first_loss
+from .steps import ComputeLoss, Forward, Step, choose_step, first_loss
 from .strategy import Strategy
 
 if TYPE_CHECKING:
     from ..learner import Learner
 
 NO_PAIR = "A batch must be a pair (x, y). For any other form, give Learner a compute_loss."
+NO_LABELS = "get_preds calls compute_loss. For batches without labels, pass it forward=lambda model, batch: …."
 
 
 class Run:
@@ -181,12 +182,12 @@ class Run:
         return values
 
     @torch.no_grad()
-    def predict(self, shard: Shard) -> tuple[Any, Any]:
+    def predict(self, shard: Shard, forward: Forward | None = None) -> tuple[Any, Any]:
         """All ranks' outputs and targets."""
         state, predictions = self.state, Predictions()
 
         def keep_batch() -> None:
-            self.losses.allowing_gradients(self._compute_outputs)
+            self.losses.allowing_gradients(partial(self._compute_outputs, forward))
             if not state.stand_in:
                 predictions.add(state.last_output, state.last_target, state.n_items, shard.keys)
 
@@ -317,17 +318,25 @@ class Run:
         self.state.last_output, self.state.last_target = returned or (None, self.state.last_target)
         self.events.fire("on_loss_begin")
 
-    def _compute_outputs(self) -> None:
+    def _compute_outputs(self, forward: Forward | None) -> None:
         """As `forward`, for a prediction, which has no use for the loss."""
-        if compute_loss := first_loss(self.learn):
+        if forward:
             with self._computing():
-                batch = self.losses.whole_batch().content
-                _, outputs = split_outputs(self.strategy.call(compute_loss, batch), batch)
+                self.state.last_output = self.strategy.call(forward, self.losses.whole_batch().content)
+            self.events.fire("on_loss_begin")
+        elif compute_loss := first_loss(self.learn):
+            batch = self.losses.whole_batch().content
+            try:
+                with self._computing():
+                    _, outputs = split_outputs(self.strategy.call(compute_loss, batch), batch)
+            except Exception as error:
+                error.add_note(NO_LABELS)
+                raise
             self._take_outputs(outputs)
         elif self.batch_form or len(spread(self.state.last_input)) <= 2:
             self._run_model()
         else:
-            raise ValueError(NO_PAIR)
+            raise ValueError("This batch is no pair (x, y), so pass get_preds forward=lambda model, batch: ….")
 
     def _train_on_batch(self, step: Step) -> None:
         self.state.batch_loss = None

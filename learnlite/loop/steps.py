@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .run import Run
 
 ComputeLoss = Callable[[Any, Any], Any]
+Forward = Callable[[Any, Any], Any]
 OptFunc = Callable[..., Optimizer]
 
 

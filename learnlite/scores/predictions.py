@@ -33,7 +33,10 @@ class Predictions:
 
 def required_output(output: Any) -> Any:
     if output is None:
-        raise ValueError("Metrics and predictions need compute_loss to return (loss, output, target).")
+        raise ValueError(
+            "Metrics and predictions need compute_loss to return (loss, output, target). "
+            "get_preds can also be given forward=lambda model, batch: …."
+        )
     return output
 
 

@@ -1,4 +1,4 @@
-"""Outputs and targets that are a list with an entry per item, as in detection."""
+"""Predictions: on outputs that are a list with an entry per item, as in detection, and on batches without labels."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader
 
 from learnlite import WholeSet
 from learnlite.data.batches import join_rows
-from tests.support import learner
+from tests.support import close, items, learner, net
 
 
 def images(boxes):
@@ -56,3 +56,27 @@ def test_two_outputs_of_batches_of_two_stay_two_columns(second):
 def test_lists_per_item_are_joined_beside_columns(entries):
     batches = [{"found": entries[i : i + 2], "scores": torch.zeros(2)} for i in (0, 2)]
     torch.testing.assert_close(join_rows(batches, None, [2, 2]), {"found": entries, "scores": torch.zeros(4)})
+
+
+def test_forward_predicts_on_batches_without_labels(everywhere):
+    x = items(7).tensors[0]
+
+    def job(spread):
+        learn = spread(learner(compute_loss=lambda model, batch: model(batch["x"]).sum() * batch["labels"]))
+        loader = DataLoader([{"x": row} for row in x], 2)
+        with pytest.raises(KeyError) as raised:
+            learn.get_preds(loader, local=True)
+        assert "forward=" in raised.value.__notes__[0]
+        return learn.get_preds(loader, forward=lambda model, batch: model(batch["x"]))
+
+    for outputs, targets in everywhere(job):
+        close(outputs, net()(x).detach())
+        assert targets is None
+
+
+@pytest.mark.parametrize(("quiet", "shown"), [(0, True), (60, False)])
+def test_only_a_long_pass_shows_a_bar(monkeypatch, capsys, quiet, shown):
+    monkeypatch.setattr("learnlite.callbacks.progress.QUIET_SECONDS", quiet)
+    monkeypatch.setattr("learnlite.callbacks.screen.on_terminal", lambda: True)
+    learner(silent=False).get_preds()
+    assert ("predicting" in capsys.readouterr().out) == shown

@@ -2,11 +2,13 @@ from .base.caller import in_caller as in_caller
 from .base.world import World as World
 from .callbacks.averaging import EMA as EMA
 from .callbacks.gradients import Accumulate as Accumulate, ClipGrad as ClipGrad
+from .callbacks.loggers.mlflow import MLflowLogger as MLflowLogger
+from .callbacks.loggers.tensorboard import TensorBoard as TensorBoard
+from .callbacks.loggers.wandb import WandbLogger as WandbLogger
 from .callbacks.mixup import MixUp as MixUp
 from .callbacks.progress import ShowGraph as ShowGraph
 from .callbacks.recorder import Recorder as Recorder
 from .callbacks.schedules import Schedule as Schedule
-from .callbacks.tensorboard import TensorBoard as TensorBoard
 from .callbacks.trackers import EarlyStopping as EarlyStopping, StopOnNaN as StopOnNaN
 from .checkpoint.best import SaveBest as SaveBest
 from .checkpoint.callback import Checkpoint as Checkpoint

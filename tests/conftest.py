@@ -7,6 +7,13 @@ from learnlite import launch
 from tests import gpu_run, support
 from tests.support import finish, require, require_programs, run, start
 
+# The loggers' libraries stay on this machine, also in the programs that tests start.
+os.environ.update(
+    WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="1"
+)
+for name in "MLFLOW_TRACKING_URI", "MLFLOW_RUN_ID", "WANDB_RUN_ID":
+    os.environ.pop(name, None)
+
 
 def pytest_addoption(parser):
     parser.addoption(

@@ -22,6 +22,13 @@ if TYPE_CHECKING:
     from ..learner import Learner
 
 
+def status_after(exception: BaseException | None) -> str:
+    """How a fit has ended."""
+    if exception is None:
+        return "finished"
+    return "interrupted" if isinstance(exception, KeyboardInterrupt | SystemExit) else "failed"
+
+
 class Recorder(LearnerCallback):
     """`learn.recorder`: the losses, metrics and learning rates of the latest fit, over all ranks.
 
@@ -161,12 +168,7 @@ class Recorder(LearnerCallback):
         if exception is not None and self.ranks == 1:  # several ranks can no longer meet
             self.learn.current_run.logbook.merge()
         self.record.fetch()
-        if exception is None:
-            self.status = "finished"
-        elif isinstance(exception, KeyboardInterrupt | SystemExit):
-            self.status = "interrupted"
-        else:
-            self.status = "failed"
+        self.status = status_after(exception)
 
     def plot_losses(self, ax: "Axes | None" = None) -> "Figure":
         """Plot the training and validation losses, and return the figure."""

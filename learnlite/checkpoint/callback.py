@@ -130,6 +130,7 @@ class Checkpoint(Callback):
             raise found
         self.folder, source, extends, self._job_is_paced, learn.bookkeeping.described = found
         learn.bookkeeping.checkpoint_run, self._journal = self.folder.parent.name, Journal(self.folder)
+        run.checkpoint_folders = [self.folder, source.parent] if source else [self.folder]
         if source is None:
             return None
         try:

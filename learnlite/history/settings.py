@@ -22,16 +22,16 @@ def plain(value: Any, where: str, depth: int = 0) -> Any:
         return value.name
     if inspect.isclass(value) or inspect.isroutine(value):
         return value.__name__
-    if hasattr(value, "tolist"):  # NumPy's and torch's numbers and arrays
-        if math.prod(getattr(value, "shape", ())) > MAX_ITEMS:
-            raise ValueError(f"{where} has more than {MAX_ITEMS:,} values, which is data and no setting. Leave it out.")
+    if _size(value) > MAX_ITEMS:
+        raise ValueError(f"{where} has more than {MAX_ITEMS:,} values, which is data and no setting. Leave it out.")
+    if hasattr(type(value), "tolist"):  # NumPy's and torch's numbers and arrays
         value = value.tolist()
-    if isinstance(value, argparse.Namespace | SimpleNamespace):
+    elif hasattr(type(value), "to_dict"):  # as in Hugging Face's settings, where it also hides the tokens
+        value = value.to_dict()
+    elif isinstance(value, argparse.Namespace | SimpleNamespace):
         value = vars(value)
     elif dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    elif hasattr(value, "to_dict"):  # as the configurations of Hugging Face have
-        value = value.to_dict()
 
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else str(value)
@@ -80,6 +80,12 @@ def differences(runs: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
         if len(counted) > 1 and not (repeats and name in optional):  # such as an hparam `learning_rate`
             found[name] = values
     return found
+
+
+def _size(value: Any) -> int:
+    if hasattr(type(value), "shape"):
+        return math.prod(value.shape)
+    return len(value) if isinstance(value, list | tuple | dict | set) else 1
 
 
 def _flat(values: object, prefix: str = "") -> dict[str, Any]:

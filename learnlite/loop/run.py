@@ -5,6 +5,7 @@ import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -61,6 +62,7 @@ class Run:
         self.logbook = Logbook(self.record, state, self.world)
         self.interrupt = Interrupt()
         self.losses = Losses(self)
+        self.checkpoint_folders: list[Path] = []  # this fit's, then any that it goes on from
         self.saved: States = {}  # what `resume` has left to restore after `on_train_begin`
         self.paused: States = {}  # what a training pass will go on from, while it waits for a validation
         self.validating = True  # False if a hook has turned it off for the whole fit

@@ -6,7 +6,6 @@ import pty
 import subprocess
 import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
 
-from learnlite import Checkpoint, ClipGrad, EarlyStopping, SaveBest, Schedule, StopOnNaN, TensorBoard, accuracy
+from learnlite import Checkpoint, ClipGrad, EarlyStopping, SaveBest, Schedule, StopOnNaN, accuracy
 from tests.support import ROOT, On, close, items, learner, net, plain_loop, weights
 
 
@@ -103,17 +102,6 @@ def test_the_finder_gives_one_curve_and_leaves_no_trace(everywhere):
     for rate, losses in everywhere(job):
         assert rate == expected
         close(losses, alone.recorder.losses, 1e-7)
-
-
-def test_tensorboard_events_read_back():
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    learn = learner(metrics=[accuracy], callbacks=[TensorBoard()]).to_distributed(nprocs=2)
-    learn.fit(2, 0.1)
-    events = EventAccumulator("runs").Reload()
-    assert len(list(Path("runs").iterdir())) == 1
-    close([event.value for event in events.Scalars("train_loss")], learn.recorder.losses, 1e-6)
-    close([[event.value] for event in events.Scalars("accuracy")], learn.recorder.metrics, 1e-6)
 
 
 def test_a_log_gets_one_plain_table_from_rank_0(everywhere, capsys):

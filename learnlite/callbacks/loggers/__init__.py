@@ -1,0 +1,1 @@
+"""Callbacks that send a fit's record to TensorBoard, MLflow or Weights & Biases."""

@@ -2,6 +2,7 @@
 
 import gc
 import importlib.util
+import inspect
 import os
 import random
 import sys
@@ -30,7 +31,7 @@ def import_for_ranks(modules: list[str]) -> bool:
 
     def noting_read(variables: Any, name: str) -> Any:
         if name in RANK_VARIABLES:
-            frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+            frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
             _rank_readers.add(next(each.f_globals["__name__"] for each in frames if each.f_code.co_name == "<module>"))
         return read(variables, name)
 

@@ -2,10 +2,12 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 from fastcore.basics import listify
 from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from .own import MadeOnRank
 
 Loader = Iterable[Any]
 Loaders = Loader | Mapping[str, Loader]
@@ -17,11 +19,18 @@ class _OwnBatches(list[Any]):
     """A list that can carry the mark of `own_share`."""
 
 
-def own_share(loader: LoaderT) -> LoaderT:
+@overload
+def own_share(loader: LoaderT) -> LoaderT: ...
+@overload
+def own_share(loader: Callable[[int, int], Loader]) -> Loader: ...
+def own_share(loader: Any) -> Any:
     """A copy of `loader`, marked as this rank's own share of the data, so that it is not sharded.
 
-    Ranks may then hold different numbers of batches, or none.
+    A function `fn(rank, size)` makes that loader on each rank, as a notebook needs.
+    Ranks may hold different numbers of batches, or none.
     """
+    if callable(loader) and not isinstance(loader, Iterable):
+        return MadeOnRank(loader)
     marked: Any = _OwnBatches(loader) if isinstance(loader, list | tuple) else copy.copy(loader)
     marked.learnlite_own_share = True
     return marked

@@ -2,17 +2,22 @@
 
 from collections.abc import Iterator
 from itertools import islice
+from time import perf_counter
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from ..base.output import say
 from ..base.randomness import OwnRandomState, derive_seed
 from ..base.torch_private import reads_as_torch_does, stop_loader_workers
 from ..base.world import World
 from .batches import digest
 from .bunch import Loader, check_loader, is_own_share
+from .own import MadeOnRank
 from .shard import MARK, NOTHING, PlannedShard, Shard, unsharded
 from .sheltered import start_reading
+
+ADVICE_AFTER_SECONDS = 5.0
 
 
 class StreamShard(Shard):
@@ -24,6 +29,8 @@ class StreamShard(Shard):
         self.readers = 1 if self.own else world.size
         self.reading: Iterator[Any] | None = None
         self.ahead: tuple[Any, list[bool]] | None = None
+        self.may_advise = self.readers > 1 and world.rank == 0
+        self.seconds = self.seconds_reading = 0.0  # of all steps but each pass's first, which starts the loader
         world.require_same({"whether the loader is marked": self.own}, MARK)
         try:
             whole, partial = divmod(len(source), self.readers)  # type: ignore[arg-type]
@@ -68,7 +75,10 @@ class StreamShard(Shard):
 
     def _advance(self) -> tuple[Any, list[bool]]:
         """This rank's next batch, whether any rank has one, and whether any has none."""
+        asked = perf_counter()
         group = next(self.groups, [])
+        if self.may_advise:
+            self._advise_if_slow(asked)
         if not self.checked:
             self.checked = True
             self.world.require_same(
@@ -77,6 +87,19 @@ class StreamShard(Shard):
             )
         batch = self._take(group)
         return batch, self.world.any_of([batch is not NOTHING, batch is NOTHING], "the next batch")
+
+    def _advise_if_slow(self, asked: float) -> None:
+        now = perf_counter()
+        if self.checked:
+            self.seconds += now - self.last_read
+            self.seconds_reading += now - asked
+        self.last_read: float = now
+        if self.seconds > ADVICE_AFTER_SECONDS and self.seconds_reading > self.seconds / 2:
+            self.may_advise = False
+            say(
+                f"The ranks wait for data {self.seconds_reading / self.seconds:.0%} of the time, and each of the "
+                f"{self.readers} reads the whole stream. With own_share(fn), fn(rank, size) makes a loader of its part."
+            )
 
     def _take(self, group: list[Any]) -> Any:
         place = 0 if self.own else self.world.rank
@@ -100,6 +123,8 @@ class StreamShard(Shard):
 def make_shard(loader: Loader, world: World, seed: int, train: bool, keep_all: bool = False) -> Shard:
     """Shard `loader` over `world`. `keep_all` overrides `drop_last`. All ranks call this together."""
     source: Any = unsharded(loader)
+    if isinstance(source, MadeOnRank):
+        check_loader(source.loader(), "What the function of own_share returns")
     check_loader(source, "The loader")
     plain = reads_as_torch_does(source) and not isinstance(source.dataset, IterableDataset)
     kind = PlannedShard if plain and not is_own_share(source) else StreamShard

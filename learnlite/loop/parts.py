@@ -12,8 +12,11 @@ from torch import nn
 
 from ..base.randomness import get_random_state, set_random_state
 from ..data.batches import cpu_copy, to_device
+from ..data.bunch import is_own_share
+from ..data.plan import generators
 from .callback import Callback
 from .carried import carried_state, set_carried_state
+from .loaders import Loaders
 
 if TYPE_CHECKING:
     from .run import Run
@@ -53,6 +56,8 @@ def parts_of(run: "Run") -> list[Part]:
         Part("random state", _RandomState(), per_rank=True),
         Part("carried state", _Carried(model, run.world.device), per_rank=True),
     ]
+    if is_own_share(run.learn.data.train_dl):
+        parts.append(Part("own loader", _OwnGenerators(run.loaders), per_rank=True))
     for turn, optimizer in enumerate(run.optimizers):
         parts.append(Part(f"gradients {turn}", optimizer.gradients))
         parts.append(Part(f"modes {turn}", optimizer.modes))
@@ -100,6 +105,20 @@ def modes_kept(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:
             module.training = training
+
+
+@dataclass
+class _OwnGenerators:
+    """Each rank's own loader may shuffle with a generator of another seed than rank 0's."""
+
+    loaders: Loaders
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"generators": self.loaders.state_dict()["generators"]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for generator, saved in zip(generators(self.loaders.train), state["generators"]):
+            generator.set_state(saved)
 
 
 @dataclass

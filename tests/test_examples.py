@@ -12,7 +12,7 @@ import torch
 
 from learnlite import read_history
 from tests.distributed.test_launchers import mpirun
-from tests.support import ROOT, close, finish, free_port, require, run, start, torchrun
+from tests.support import ROOT, close, finish, free_port, require, run, script, start, torchrun
 
 EXAMPLES = ROOT / "examples"
 FASHION = Path("/usr/share/datasets/fashion-mnist")
@@ -97,6 +97,24 @@ def test_fashion_mnist_on_a_small_part():
     require(FASHION.exists(), "the package dataset-fashion-mnist")
     run(sys.executable, EXAMPLES / "fashion_mnist.py", "--limit=2000", "--epochs=2")
     assert read_history("tmp")["accuracy"][-1] > 0.75 and "opt" in torch.load("models/fashion.pth")
+
+
+@pytest.mark.parametrize("where", ["notebook", "torchrun"])
+def test_lora_learns_and_saves_only_its_adapters(where):
+    code = (EXAMPLES / "lora.py").read_text()
+    assert code.count("60, 64, 4") == 1
+    code = code.replace("60, 64, 4", "3, 8, 4")
+    if where == "notebook":
+        nbclient.execute(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)]), timeout=200)
+    else:
+        torchrun(script(code))
+    history = read_history("lora/tmp")
+    assert len(history.ranks) == 2 and history["valid_loss"][-1] < history["valid_loss"][0]
+    assert {name: len(steps) for name, (steps, _) in history.logged.items()} == dict.fromkeys(
+        ["accuracy", "grad_norm", "valid_accuracy"], 3
+    )
+    sizes = [path.stat().st_size for path in Path("lora/models").rglob("*.pth")]
+    assert len(sizes) == 4 and max(sizes) < 3e6
 
 
 @pytest.mark.parametrize(

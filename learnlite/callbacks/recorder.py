@@ -131,7 +131,7 @@ class Recorder(LearnerCallback):
         self._start_row()
 
     def on_epoch_begin(self, validate_every: int | None, **_: object) -> None:
-        if validate_every is None:
+        if validate_every is None or not self._items:  # a logger may take long to open at train start
             self._start_row()
 
     def on_batch_end(self, train: bool, n_items: int, iteration: int, **_: object) -> None:

@@ -5,7 +5,7 @@ import dataclasses
 import enum
 import inspect
 import math
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Container, Mapping, Sequence, Set
 from types import SimpleNamespace
 from typing import Any
 
@@ -55,22 +55,29 @@ def plain_hparams(hparams: object) -> dict[str, Any]:
     return result
 
 
-def flat_settings(run: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings in a run's description, with dotted names for nested ones."""
+def flat_settings(run: Mapping[str, Any], taken: Container[str] = ()) -> dict[str, Any]:
+    """The settings in a run's description, with dotted names for nested ones.
+
+    An hparam whose name means something else here, or is `taken` in another run, goes under `hparams.<name>`.
+    """
     settings = {name: run[name] for name in SETTINGS if run.get(name) is not None}
     settings |= {name: value for name, value in _flat(run.get("optimizer_settings")).items() if name not in settings}
     if run.get("seed_given"):
         settings["seed"] = run.get("seed")
     for name, value in _flat(run.get("hparams")).items():
-        settings[name if settings.get(name, value) == value else f"hparams.{name}"] = value
+        clashes = name in taken or settings.get(name, value) != value
+        settings[f"hparams.{name}" if clashes else name] = value
     return settings
 
 
 def differences(runs: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
     """Each setting that differs, with its value in each run as text; "-" where a run has none."""
-    settings = [flat_settings(run) for run in runs]
+    hparams = {name for run in runs for name in _flat(run.get("hparams"))}
+    names_alone = {name for run in runs for name in flat_settings(run)}
+    taken = {name for name in hparams if f"hparams.{name}" in names_alone}
+    settings = [flat_settings(run, taken) for run in runs]
     # Only these differ by being absent: that Adam has no momentum says no more than its name does.
-    optional = {"schedule", *(name for run in runs for name in _flat(run.get("hparams")))}
+    optional = {"schedule", *(f"hparams.{name}" if name in taken else name for name in hparams)}
     names = dict.fromkeys([*SETTINGS, *(name for each in settings for name in each)])
     found: dict[str, list[str]] = {}
     for name in names:

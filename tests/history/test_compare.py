@@ -79,6 +79,11 @@ def test_runs_are_labelled_by_what_differs():
         plot_metrics(runs, labels="abcd")
 
 
+def test_an_hparam_is_not_mixed_with_a_setting_of_the_same_name():
+    runs = [recorded(hparams={"momentum": momentum}) for momentum in (0.9, 0.5)]  # SGD's is 0.9 in both
+    assert legend(plot_metrics(runs)) == ["hparams.momentum=0.9", "hparams.momentum=0.5"]
+
+
 def test_twenty_runs_have_a_line_of_their_own_and_no_legend_covers_a_curve():
     one = recorded()
     runs = [replace(one, run={**one.run, "lr": i, "status": "failed"}, losses=one.losses + i) for i in range(20)]

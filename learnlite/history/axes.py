@@ -64,16 +64,16 @@ def legend_below(fig: Figure, artists: Sequence[Artist], labels: Sequence[str], 
     fig.set_size_inches(max(width, needed[0] + 0.2), height + needed[1])
 
 
-def fit_y_axis(ax: Axes, curves: Sequence[np.ndarray], may_be_log: bool = True) -> None:
+def fit_y_axis(ax: Axes, curves: Sequence[np.ndarray]) -> None:
     """A steep start, a spike or a run that diverged would flatten the rest of a plain plot."""
     finite = [kept for curve in curves if len(kept := curve[np.isfinite(curve)])]
     if not finite:
         return
     low, tops = min(map(np.min, finite)), np.sort([curve.max() for curve in finite])
-    usual = tops[(len(tops) - 1) // 2]
+    usual = tops[len(tops) // 2]
     top = tops[tops <= 100 * usual].max() if usual > 0 else tops[-1]
     cut = top < tops[-1]
-    if may_be_log and low > 0 and (top if cut else ax.dataLim.ymax) > 30 * low:
+    if low > 0 and (top if cut else ax.dataLim.ymax) > 30 * low:
         ax.set_yscale("log")
         if cut:
             ax.set_ylim(low / 1.2, top * 1.5)

@@ -13,6 +13,7 @@ from .compare import Run, Runs, best_row, labels_of, read_runs, result
 from .curves import envelope, non_finite, smoothed
 from .history import History
 from .logged import logged_groups
+from .names import direction
 from .table import shortened
 
 LINE_STYLES = ("-", "--", ":", "-.")
@@ -88,10 +89,12 @@ def _plot_several(histories: list[History], labels: Sequence[str], logged: list[
         having = [(each, style) for each, style in zip(histories, styles) if name in each.names]
         for history, style in having:
             _draw_score(ax, history, name, unit, markersize=3, **style)
-        fit_y_axis(ax, [history[name] for history, _ in having], may_be_log=name == "valid_loss")
+        if direction(having[0][0].run, name) is False:  # elsewhere, the run that towers over the rest may be the best
+            fit_y_axis(ax, [history[name] for history, _ in having])
     for ax, name in zip(axes[1 + len(names) :], logged):
         series = [(each.logged[name], style) for each, style in zip(histories, styles) if name in each.logged]
-        fit_y_axis(ax, [_draw_logged(ax, *pair, markersize=3, **style) for pair, style in series])
+        curves = [_draw_logged(ax, *pair, markersize=3, **style) for pair, style in series]
+        fit_y_axis(ax, [np.concatenate(curves)])
         label_axes(ax, shortened(name, 45), "batch")
     if with_rates:
         for history, style in zip(histories, styles):

@@ -99,6 +99,12 @@ def test_twenty_runs_have_a_line_of_their_own_and_no_legend_covers_a_curve():
             assert not any(box.overlaps(ax.bbox) for ax in figure.axes) and figure.bbox.contains(*box.p0)
 
 
+def test_the_one_run_that_learns_stays_in_the_panel():
+    one = recorded()
+    runs = [replace(one, metrics=np.full((2, 2), score)) for score in (0.001, 0.001, 0.001, 0.9)]
+    assert plot_metrics(runs).axes[2].get_ylim()[1] >= 0.9
+
+
 def test_show_tables_a_folders_runs(capsys):
     good = recorded(0.1, hparams={"note": "=1+1", "shift": -1})
     with pytest.raises(ZeroDivisionError):

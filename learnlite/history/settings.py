@@ -76,8 +76,8 @@ def differences(runs: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
     names_alone = {name for run in runs for name in flat_settings(run)}
     taken = {name for name in hparams if f"hparams.{name}" in names_alone}
     settings = [flat_settings(run, taken) for run in runs]
-    # Only these differ by being absent: that Adam has no momentum says no more than its name does.
-    optional = {"schedule", *(f"hparams.{name}" if name in taken else name for name in hparams)}
+    # Only the following differ by being absent: that Adam has no momentum says no more than its name does.
+    optional = {"schedule", "epochs", "steps", *(f"hparams.{name}" if name in taken else name for name in hparams)}
     names = dict.fromkeys([*SETTINGS, *(name for each in settings for name in each)])
     found: dict[str, list[str]] = {}
     for name in names:

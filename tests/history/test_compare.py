@@ -79,6 +79,11 @@ def test_runs_are_labelled_by_what_differs():
         plot_metrics(runs, labels="abcd")
 
 
+def test_a_fit_by_steps_differs_from_one_by_epochs():
+    (learn := learner()).fit(steps=3, lr=0.1)
+    assert legend(plot_metrics([recorded(), learn.recorder.history])) == ["epochs=2", "steps=3"]
+
+
 def test_an_hparam_is_not_mixed_with_a_setting_of_the_same_name():
     runs = [recorded(hparams={"momentum": momentum}) for momentum in (0.9, 0.5)]  # SGD's is 0.9 in both
     assert legend(plot_metrics(runs)) == ["hparams.momentum=0.9", "hparams.momentum=0.5"]

@@ -254,6 +254,11 @@ TORCH_LIBRARY(simcuda, m) {
   m.def("peak", [](int64_t gpu) { return gpus[gpu].peak.load(); });
   m.def("reset_peak", [](int64_t gpu) { gpus[gpu].peak = gpus[gpu].held.load(); });
   m.def("set_limit", [](int64_t gpu, int64_t size) { gpus[gpu].limit = size; });
+  m.def("resize_storage", [](Storage storage, int64_t size) {  // the values are lost
+    storage.set_data_ptr_noswap(held_by_gpu(
+        Storage(Storage::use_byte_size_t(), size, c10::GetAllocator(kCPU)), storage.device().index()));
+    storage.set_nbytes(size);
+  });
   m.def("is_idle(int gpu) -> bool");
   m.def("synchronize(int gpu) -> ()");
 }

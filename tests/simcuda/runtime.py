@@ -4,6 +4,7 @@ import importlib
 import os
 import time
 import warnings
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
@@ -88,6 +89,37 @@ def _new_storage(cls, *size, **options):
     return torch.empty(size or 0, dtype=torch.uint8, **options).untyped_storage()
 
 
+def _resize_storage(storage, size):
+    """As FSDP frees and refills its weights."""
+    if storage.device.type != "cuda":
+        return torch._C.StorageBase.resize_(storage, size)
+    assert not (size and storage.nbytes()), "The simulator keeps no values when it resizes a storage."
+    sim.resize_storage(storage, size)
+    return storage
+
+
+class Event(torch.Event):
+    """It is never recorded, and so nothing waits for it."""
+
+    def __new__(cls, **_):
+        return super().__new__(cls, "cuda")
+
+    def record(self, stream=None):
+        pass
+
+
+class SideStream:
+    """Its work goes into the GPU's one queue, so it never has to wait for other work."""
+
+    def __init__(self, *_, **__):
+        pass
+
+    def record_event(self):
+        return Event()
+
+    wait_event = wait_stream = __init__
+
+
 def _broadcast(tensors, gpus, _buffer_size):
     return [[tensor.detach().to(torch.device("cuda", gpu)) for tensor in tensors] for gpu in gpus]
 
@@ -127,7 +159,7 @@ def install():
         _scatter=_scatter,
         _gather=_gather,
     )
-    torch.UntypedStorage.__new__ = _new_storage
+    torch.UntypedStorage.__new__, torch.UntypedStorage.resize_ = _new_storage, _resize_storage
     warnings.filterwarnings("ignore", "PyTorch (was compiled without cuDNN|is not compiled with NCCL)")
     # These were chosen when `torch.cuda` was imported, or lie in libraries that only a CUDA build has.
     vars(torch.cuda).update(
@@ -142,6 +174,9 @@ def install():
         current_stream=lambda device=None: torch.accelerator.current_stream(device),
         default_stream=lambda device=None: torch.accelerator.current_stream(device),
         set_stream=lambda stream: None,
+        stream=lambda stream: nullcontext(),
+        Stream=SideStream,
+        Event=Event,
     )
     if LIKE_MPS:
         importlib.import_module("torch._dynamo")  # which looks it up

@@ -99,6 +99,22 @@ class SameHost(Transport):
             self._meet(flat)
             piece.copy_(slots[0])
 
+    def all_gather(self, rows: Tensor, own: Tensor) -> None:
+        for piece, columns in zip(_pieces(own), rows.split(SLOT_BYTES // own.itemsize, 1)):
+            slots = self._next_slots(piece)
+            slots[self.rank].copy_(piece)
+            self._meet(own)
+            for row, slot in zip(columns, slots):
+                row.copy_(slot)
+
+    def reduce_scatter(self, own: Tensor, rows: Tensor, scale: float) -> None:
+        width = SLOT_BYTES // own.itemsize // self.size
+        for piece, columns in zip(own.split(width), rows.split(width, 1)):
+            slots = [slot.view(self.size, -1) for slot in self._next_slots(columns)]
+            torch.mul(columns, scale, out=slots[self.rank])
+            self._meet(own)
+            _add_up([slot[self.rank] for slot in slots], piece)
+
     def abort(self) -> None:
         for _, peer, _ in self.peers:
             with suppress(OSError):

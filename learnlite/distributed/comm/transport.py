@@ -1,4 +1,4 @@
-"""The three operations that a world is built on, over a gloo group."""
+"""The operations that a world is built on, over a gloo group."""
 
 import os
 import struct
@@ -89,6 +89,18 @@ class Transport:
     def add(self, flat: Tensor, scale: float = 1.0) -> None:
         """Overwrite a flat tensor with the sum over ranks of `scale` times it."""
         dist.all_reduce(flat if scale == 1 else flat.mul_(scale), group=self.group)
+
+    def all_gather(self, rows: Tensor, own: Tensor) -> None:
+        """Fill row `r` of `rows` with the flat `own` of rank `r`."""
+        rows[self.rank].copy_(own)
+        for work in [dist.broadcast(row, rank, self.group, async_op=True) for rank, row in enumerate(rows)]:
+            work.wait()
+
+    def reduce_scatter(self, own: Tensor, rows: Tensor, scale: float) -> None:
+        """Fill `own` with the sum over ranks of `scale` times this rank's row of `rows`."""
+        received = torch.empty_like(rows)
+        dist.all_to_all_single(received, rows, group=self.group)
+        torch.sum(received.mul_(scale), 0, out=own)
 
     def abort(self) -> None:
         """Break the connections, so that whatever the other ranks wait for fails at once."""

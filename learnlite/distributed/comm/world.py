@@ -6,7 +6,7 @@ import pickle
 import socket
 import traceback
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial, reduce
 from operator import add, or_
@@ -44,6 +44,7 @@ class GroupWorld(World):
         self.transport = Transport(self.host_group)
         self.waiting_for = "the start of work"
         self.failure: BaseException | None = None
+        self.before_exchange: Callable[[], None] | None = None  # sharded ranks serve each other while they wait
 
     @property
     def waited(self) -> float:  # type: ignore[override]
@@ -154,6 +155,8 @@ class GroupWorld(World):
         if self.failure is not None:
             raise RankFailure(f"The ranks cannot meet for {what}: the fit has failed.")
         self.waiting_for = what
+        if self.before_exchange:
+            self.before_exchange()
 
     def _reduce(self, payload: bytes, what: str, combine: Combine) -> Payload:
         self._begin(what)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Adam, AdamW
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.data import DataLoader
 
 from .swapping import swapped
@@ -134,13 +134,18 @@ def uncompiled(model: nn.Module) -> Iterator[nn.Module]:
         yield model
 
 
+def has_step_hooks(opt: torch.optim.Optimizer) -> bool:
+    """Whether anything is registered to run before or after `opt.step`."""
+    own = opt._optimizer_step_pre_hooks or opt._optimizer_step_post_hooks
+    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+
+
 def fused_adam_step(opt: torch.optim.Optimizer) -> bool:
     """Run the kernel of a fused `opt.step()` without the Python around it, a tenth of a small model's step.
 
     False, with nothing done, unless this is a running Adam or AdamW whose `step` nobody has hooked or patched.
     """
-    hooked = opt._optimizer_step_pre_hooks or opt._optimizer_step_post_hooks or "step" in vars(opt)
-    if type(opt) not in (Adam, AdamW) or hooked or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
+    if type(opt) not in (Adam, AdamW) or has_step_hooks(opt) or "step" in vars(opt):
         return False
     work = []
     for group in opt.param_groups:
@@ -280,3 +285,38 @@ def hooks_on(layer: nn.Module) -> list[object]:
     tables = [layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks]
     tables += [p._backward_hooks or {} for p in layer.parameters(recurse=False) if not nn.parameter.is_lazy(p)]
     return [hook for table in tables for hook in table.values()]
+
+
+def outside_modes() -> AbstractContextManager[object]:
+    """No `DispatchMode` sees the kernels of a block."""
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
+
+
+def version_of(tensor: Tensor) -> int:
+    """A number that grows with each write to the tensor or to a view of it."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def viewed_by(tensor: Tensor) -> Tensor:
+    """The tensor of which this is a view, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def local_part(distributed: Any) -> Tensor:
+    """This rank's part of a `DTensor`, with none of the cost of `to_local`."""
+    return distributed._local_tensor
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """Where the module looks its own parameters up."""
+    return module._parameters
+
+
+def move_own_tensors(module: nn.Module, device: torch.device) -> None:
+    """As `module.to(device)`, but not for its children."""
+    module._apply(lambda tensor: tensor.to(device), recurse=False)
+
+
+def state_dict_hook(module: nn.Module, hook: Callable[..., None]) -> AbstractContextManager[object]:
+    """Call `hook` on the module's state dicts for the length of a block."""
+    return module._register_state_dict_hook(hook)

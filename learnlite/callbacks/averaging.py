@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from ..base.fingerprint import fingerprint
+from ..base.sharded import placed_like
 from ..loop.callback import Callback
 from ..loop.groups import parameters_of
 from ..loop.state import State
@@ -83,7 +84,7 @@ class EMA(Callback):
         alike: dict[object, list[tuple[Tensor, Tensor]]] = defaultdict(list)  # one kernel serves each list
         for name, weight in self._weights().items():
             if name in self._averages and turn_of.get(weight, 0) == turn:
-                average = self._averages[name] = self._averages[name].to(weight.device)
+                average = self._averages[name] = placed_like(self._averages[name], weight)
                 if average.dtype == weight.dtype:
                     alike[type(weight), weight.dtype].append((average, weight))
                 else:  # one at a time, to need little memory

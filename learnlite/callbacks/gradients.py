@@ -2,8 +2,6 @@
 
 from contextlib import AbstractContextManager
 
-from torch.nn.utils import clip_grad_norm_
-
 from ..loop.callback import Callback
 from ..loop.groups import parameters_of
 from ..loop.logged import log
@@ -40,5 +38,6 @@ class ClipGrad(Callback):
         self.max_norm, self.norm_type = max_norm, norm_type
 
     def on_backward_end(self, turn: int, **_: object) -> None:
-        norm = clip_grad_norm_(parameters_of(self.learn.opts[turn]), self.max_norm, self.norm_type)
+        parameters = parameters_of(self.learn.opts[turn])
+        norm = self.learn.current_run.strategy.clip_gradients(parameters, self.max_norm, self.norm_type)
         log(f"grad_norm_{turn + 1}" if turn else "grad_norm", norm)

@@ -105,10 +105,7 @@ class DistributedStrategy(Strategy):
         return self.description
 
     def backward(self, loss: Tensor, role: Role, exchange: bool, anyone_idle: bool) -> None:
-        self.has_trained |= role != "absent"
-        self.source = 0
-        if anyone_idle and self.buffer_owners:
-            self.source = self._first_rank(role != "absent", "the buffers")
+        self.note_source(role, anyone_idle)
         # The exchange can overlap backward only if an empty `grad` tells which parameters it did not reach.
         overlap = self.may_overlap and exchange and not anyone_idle and all(p.grad is None for p in self.synced)
         # A rank that skips a head would send buckets and sums in another order.
@@ -134,6 +131,13 @@ class DistributedStrategy(Strategy):
             if p.grad is not None:
                 p.grad = self.world.add(p.grad.flatten(), 1 / self.world.size).view_as(p)
         self._drop_unused(unused, role)
+
+    def note_source(self, role: Role, anyone_idle: bool) -> None:
+        """Choose the rank whose buffers win after this step."""
+        self.has_trained |= role != "absent"
+        self.source = 0
+        if anyone_idle and self.buffer_owners:
+            self.source = self._first_rank(role != "absent", "the buffers")
 
     def share_buffers(self, statistics: bool) -> None:
         owners, source = self.buffer_owners, self.source

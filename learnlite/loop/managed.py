@@ -73,7 +73,7 @@ class ManagedOptimizer:
             fused.choose_kernels(self.opt)
         moved = any(
             isinstance(value, torch.Tensor) and value.device != p.device
-            for opt in (self.opt, *self._wrapped())
+            for opt in (self.opt, *self.wrapped())
             for p in parameters_of(opt)
             for value in opt.state.get(p, {}).values()
         )
@@ -82,13 +82,13 @@ class ManagedOptimizer:
 
     def wrapped_states(self) -> list[dict[str, Any]]:
         """The state of the optimizers that `opt` wraps, which its own `state_dict` seldom holds."""
-        return [{} if inner.state is self.opt.state else inner.state_dict() for inner in self._wrapped()]
+        return [{} if inner.state is self.opt.state else inner.state_dict() for inner in self.wrapped()]
 
     def load(self, state: dict[str, Any], wrapped_states: Sequence[dict[str, Any]]) -> None:
         """Load the states. That replaces an optimizer's groups and state, so what was shared is shared again."""
         opt = self.opt
         links = [
-            (each, each.param_groups[0] is opt.param_groups[0], each.state is opt.state) for each in self._wrapped()
+            (each, each.param_groups[0] is opt.param_groups[0], each.state is opt.state) for each in self.wrapped()
         ]
         opt.load_state_dict(state)
         for (inner, shares_groups, shares_state), saved in zip(links, chain(wrapped_states, repeat({}))):
@@ -108,5 +108,6 @@ class ManagedOptimizer:
         else:
             fused.plain_step(self.opt, closure)
 
-    def _wrapped(self) -> list[Optimizer]:
+    def wrapped(self) -> list[Optimizer]:
+        """The optimizers that `opt` wraps, as Lookahead does."""
         return [value for value in vars(self.opt).values() if isinstance(value, Optimizer)]

@@ -15,7 +15,6 @@ from ..base.device import using
 from ..base.randomness import derive_seed, private_random_state, seed_all
 from ..base.signals import Interrupt, handling
 from ..base.swapping import swapped
-from ..base.torch_private import compiled
 from ..data.batches import is_pair, spread, to_device
 from ..data.shard import Shard
 from ..scores.columns import Columns
@@ -91,8 +90,7 @@ class Run:
                 for callback in self.events.callbacks:
                     hold(callback.around(fitting))
                 self.strategy.place()
-                if self.learn.compile_options is not None:
-                    hold(compiled(model, self.learn.compile_options))
+                hold(self.strategy.working())
             hold(self.optimizers.evaluating())
             hold(self.world.as_current())
             hold(self.logbook.as_current())
@@ -282,7 +280,7 @@ class Run:
         state, optimizer = self.state, self.optimizers[self.state.turn]
         state.skip_step = optimizer.gradients.overflowed() or state.skip_step or state.halted
         if not state.skip_step:
-            optimizer.step(closure)
+            self.strategy.update(optimizer, closure)
         self.events.fire("on_step_end")
         if state.skip_zero:
             optimizer.gradients.keeping = True
@@ -391,12 +389,13 @@ class Run:
             load_parts([part for part in parts_of(self) if not part.bookkeeping], saved)
 
     def _computing(self) -> AbstractContextManager[object]:
-        return self._autocast_and_stand_in() if self.learn.amp_dtype or self.state.stand_in else nullcontext()
+        plain = not (self.learn.amp_dtype or self.state.stand_in)
+        return self.strategy.forward_pass() if plain else self._autocast_and_stand_in()
 
     @contextmanager
     def _autocast_and_stand_in(self) -> Iterator[None]:
         # Autocast is left after each use: inside it, weights cast before an update would be stale.
         dtype = self.learn.amp_dtype
         autocast = torch.autocast(self.world.device.type, dtype) if dtype else nullcontext()
-        with autocast, swapped(self.world, "standing_in", self.state.stand_in):
+        with autocast, swapped(self.world, "standing_in", self.state.stand_in), self.strategy.forward_pass():
             yield

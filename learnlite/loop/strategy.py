@@ -1,18 +1,20 @@
 """How the model is placed, called and differentiated. This is the strategy of one process; trainers bring others."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from ..base.torch_private import load_weights
+from ..base.sharded import Sharded
+from ..base.torch_private import compiled, load_weights
 from ..base.world import World
 from ..scores.columns import listed_metrics
 
 if TYPE_CHECKING:
     from ..learner import Learner
+    from .managed import ManagedOptimizer
 
 Role = Literal["full", "weightless", "absent"]
 """What a rank's batch is to a step. A weightless one has no counted target; a stand-in or skipped one is absent."""
@@ -26,6 +28,7 @@ class Strategy:
     """`model` is the user's own, whatever `learn.model` is at the moment."""
 
     runs_whole_batches = True  # False if it splits this rank's batch further
+    is_sharded = False  # each rank holds a part of the weights
 
     def __init__(self, learn: "Learner", world: World) -> None:
         self.learn, self.world, self.model = learn, world, learn.bare_model
@@ -35,16 +38,29 @@ class Strategy:
         parts = {"model": self.model, "loss_func": self.learn.loss_func}
         return {name: part for name, part in parts.items() if isinstance(part, nn.Module)}
 
-    def place(self) -> None:
-        """Move the model, the other modules that see a batch, and the optimizers' state to this rank's device."""
+    def modules_to_place(self) -> list[nn.Module]:
+        """The model, and the other modules that see a batch."""
         learn = self.learn
         # A pass copies those of torchmetrics.
         metrics = [each for each in listed_metrics(learn) if not hasattr(each, "compute")]
         others = [learn.compute_loss, *learn.data.transforms(train=True), *learn.data.transforms(train=False), *metrics]
-        for part in *self.modules().values(), *others:
-            if isinstance(module := getattr(part, "__self__", part), nn.Module):
-                module.to(self.world.device)
+        owners = [getattr(part, "__self__", part) for part in (*self.modules().values(), *others)]
+        return [owner for owner in owners if isinstance(owner, nn.Module)]
+
+    def place(self) -> None:
+        """Move those, and the optimizers' state, to this rank's device."""
+        for module in self.modules_to_place():
+            module.to(self.world.device)
         self.learn.optimizers.place()
+
+    def working(self) -> AbstractContextManager[object]:
+        """Held around a run's events, inside the callbacks' `around`."""
+        options = self.learn.compile_options
+        return nullcontext() if options is None else compiled(self.model, options)
+
+    def for_one_rank(self) -> "Strategy":
+        """The strategy of a `local=True` pass during this one's run."""
+        return Strategy(self.learn, World(self.world.device))
 
     def wrap(self) -> None:
         """At train start, make `learn.model` the wrapper, if this strategy has one."""
@@ -61,6 +77,10 @@ class Strategy:
         """`fn(model, batch)` on the unwrapped model."""
         return fn(self.current_model(), batch)
 
+    def forward_pass(self) -> AbstractContextManager[object]:
+        """Held while the loop itself runs the model or the loss."""
+        return nullcontext()
+
     def prepare_step(self) -> str:
         """Follow any change of the trainable layers, and name the coming backward pass alike on all ranks."""
         return "a training step"
@@ -69,6 +89,14 @@ class Strategy:
         """Add the gradients of `loss`; with `exchange`, average all so far over the ranks."""
         if role != "absent":
             add_gradients(loss, role, self.model.parameters())
+
+    def clip_gradients(self, parameters: Sequence[Tensor], max_norm: float, norm_type: float) -> Tensor:
+        """Scale the gradients down to `max_norm`, and return the norm that they had."""
+        return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+
+    def update(self, optimizer: "ManagedOptimizer", closure: Callable[[], object] | None) -> None:
+        """Step the optimizer."""
+        optimizer.step(closure)
 
     def bind_optimizers(self) -> None:
         """Called before a fit, once the optimizers exist and have its rates."""
@@ -95,6 +123,15 @@ class Strategy:
         matched = [(module, _matched(module, state[name])) for name, module in self.modules().items() if name in state]
         for module, weights in matched:
             load_weights(module, weights)
+
+    def made_whole(self, content: dict[str, Any]) -> dict[str, Any]:
+        """State with no sharded tensors in it. If there are any, all ranks call this together."""
+        return content
+
+    @staticmethod
+    def joined(pieces: Sequence[Tensor], shape: torch.Size) -> Tensor:
+        """A tensor of a sharded checkpoint, from the rows that each rank wrote."""
+        return torch.cat(list(pieces)).view(shape)
 
 
 def add_gradients(loss: Tensor, role: Role, parameters: Iterable[Tensor]) -> None:
@@ -124,7 +161,7 @@ def _matched(module: nn.Module, saved: Mapping[str, Any]) -> dict[str, Any]:
     saved = {plain_key(str(key)): value for key, value in saved.items()}
     if saved.keys() != keys.keys() and all(key.startswith("module.") for key in saved):
         saved = {key.removeprefix("module."): value for key, value in saved.items()}
-    sized = [key for key in keys if key in saved and type(own[keys[key]]) is torch.Tensor]
+    sized = [key for key in keys if key in saved and _has_fixed_shape(own[keys[key]])]
     problems = {
         "missing": [key for key in keys if key not in saved],
         "unexpected": [key for key in saved if key not in keys],
@@ -136,6 +173,10 @@ def _matched(module: nn.Module, saved: Mapping[str, Any]) -> dict[str, Any]:
     for key in keys:
         own[keys[key]] = saved[key]  # in the module's own dict, which carries its layers' versions
     return own
+
+
+def _has_fixed_shape(value: object) -> bool:
+    return type(value) is Tensor or isinstance(value, Sharded)
 
 
 def first_few(names: list[str]) -> str:

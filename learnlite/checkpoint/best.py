@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 from ..callbacks.averaging import ema_among
 from ..callbacks.trackers import Mode, Monitor, Tracker
 from ..history.locks import locked
-from .files import model_file, prepare_folder, read_file, restore, snapshot, write_file
+from .files import model_file, prepare_folder, read_everywhere, read_file, restore, snapshot, write_file
 
 
 class SaveBest(Tracker):
@@ -60,9 +60,11 @@ class SaveBest(Tracker):
             return
         world, path = self.learn.world, self._path
         loading = self.load_at_end and not self.learn.current_run.position.already_finished
-        content: Any = self._take_back(loading) if world.rank == 0 else None
-        if loading:
-            restore(self.learn, world.broadcast(content, what="the best model"), path)
+        with locked(path.parent, patience=600) if world.rank == 0 else nullcontext():
+            content = self._take_back(loading) if world.rank == 0 else None
+            if loading:
+                restore(self.learn, read_everywhere(self.learn.current_run.strategy, path, content), path)
+                world.barrier("every rank to load the best model")
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "saved_by": self.saved_by}
@@ -78,13 +80,12 @@ class SaveBest(Tracker):
     def _take_back(self, read: bool) -> Any:
         """Give this fit's file the name again, if another fit has taken it since, and return the content."""
         path, mark = self._path, self.saved_by
-        with locked(path.parent, patience=600):
-            if mark and _kept(path, mark).exists() and _mark_of(path) != mark:
-                _move_aside(path)
-                os.replace(_kept(path, mark), path)
-            if not read:
-                return None
-            content = read_file(path)
+        if mark and _kept(path, mark).exists() and _mark_of(path) != mark:
+            _move_aside(path)
+            os.replace(_kept(path, mark), path)
+        if not read:
+            return None
+        content = read_file(path, self.learn.current_run.strategy)
         if content.get("saved_by") != mark:
             raise FileNotFoundError(f"{path} no longer holds this fit's best model. Give SaveBest a name of its own.")
         return content

@@ -24,6 +24,7 @@ from .identity import format_1
 from .identity.callbacks import changes_training
 from .identity.job import Described, continued, describe, describe_settings
 from .journal import Journal
+from .parts import remove_unused_parts, write_parts
 from .runs import SavedFit
 
 
@@ -121,7 +122,7 @@ class Checkpoint(Callback):
         if world.rank == 0:
             try:
                 choice = self._choose(exits)
-                source, content = choice.source.read(choice.extends) if choice.source else (None, None)
+                source, content = choice.source.read(choice.extends, run.strategy) if choice.source else (None, None)
                 found = choice.home.folder, source, choice.extends, self._job.paced, learn.bookkeeping.described
             except ValueError as refusal:
                 found = refusal
@@ -134,7 +135,7 @@ class Checkpoint(Callback):
         if source is None:
             return None
         try:
-            content = with_frozen(run.strategy, read_everywhere(world, source, content))
+            content = with_frozen(run.strategy, read_everywhere(run.strategy, source, content))
         except Mismatch as error:
             raise ValueError(f"{source} {error}.") from None
         fit = content["fit"]
@@ -193,6 +194,11 @@ class Checkpoint(Callback):
         content = capture(run)
         fit = content["fit"]
         self._journal.take_over(run, fit)
+        if not self.with_frozen and (run.world.rank == 0 or run.strategy.is_sharded):
+            content = without_frozen(run.strategy, content)
+        if run.strategy.is_sharded:
+            content = write_parts(run.strategy, self.folder, content)
+            fit = content["fit"]
         if run.world.rank != 0:
             return
         home, finished = SavedFit(self.folder), run.position.stage == "fit"
@@ -207,8 +213,9 @@ class Checkpoint(Callback):
             kept = max(kept, 1)
             if path.exists() and not (before := path.with_stem(f"{path.stem}-epoch")).exists():
                 os.replace(path, before)
-        write_file(path, content if self.with_frozen else without_frozen(run.strategy, content))
+        write_file(path, content)
         if finished:
             home.write_label(self._job, finished=True)
         for stale in [each for each in home.files() if each < path][kept:]:
             stale.unlink()
+        remove_unused_parts(self.folder)

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import tempfile
 import warnings
 import zipfile
@@ -14,6 +15,7 @@ import torch
 
 from ..base.world import World
 from ..callbacks.averaging import ema_among
+from ..data.batches import map_leaves
 from ..history.locks import abandoned, process_tag
 from ..loop.strategy import Mismatch, Strategy
 from .frozen import PARTIAL_FORMAT, with_frozen, without_frozen
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from ..learner import Learner
 
 FORMAT_VERSION = 2
+PART_NAME = r"part-([0-9a-f]{12})-\d+\.pth"
 FOLDER_FLAG = 0x10  # among a zip entry's attributes
 
 
@@ -57,14 +60,15 @@ def remove_partial_files(folder: Path) -> None:
 
 def snapshot(learn: "Learner", with_opt: bool = True, frozen: bool = True) -> dict[str, Any]:
     """The weights and the optimizers' state. The tensors are the live ones, not copies."""
-    optimizers = learn.optimizers.state_dict() if with_opt else {}
+    strategy = strategy_of(learn)
+    optimizers = strategy.made_whole(learn.optimizers.state_dict() if with_opt else {})
     try:
         to_plain(optimizers, "The optimizer's state")
     except Unloadable as error:  # which must not cost the weights
         warnings.warn(f"{error} Only the weights are saved.", stacklevel=3)
         optimizers = {}
-    content = {"format_version": FORMAT_VERSION, **_strategy(learn).state_dict(), **optimizers}
-    return content if frozen else without_frozen(_strategy(learn), content)
+    content = {"format_version": FORMAT_VERSION, **strategy.state_dict(), **optimizers}
+    return strategy.made_whole(content if frozen else without_frozen(strategy, content))
 
 
 def restore(learn: "Learner", content: dict[str, Any], source: Path, with_opt: bool = True) -> None:
@@ -74,7 +78,7 @@ def restore(learn: "Learner", content: dict[str, Any], source: Path, with_opt: b
     if not isinstance(content.get("loss_func", {}), Mapping):
         raise DamagedFile(f"{source} is damaged: its loss_func is no state dict.")
     try:
-        _strategy(learn).load_state_dict(with_frozen(_strategy(learn), content))
+        strategy_of(learn).load_state_dict(with_frozen(strategy_of(learn), content))
     except Mismatch as error:
         raise ValueError(f"{source} {error}.") from None
     if learn.at_work:  # between runs, an `EMA` notices new weights itself
@@ -90,7 +94,8 @@ def restore(learn: "Learner", content: dict[str, Any], source: Path, with_opt: b
             ) from error
 
 
-def _strategy(learn: "Learner") -> Strategy:
+def strategy_of(learn: "Learner") -> Strategy:
+    """The current run's, or between runs that of one process."""
     return learn.current_run.strategy if learn.at_work else Strategy(learn, learn.world)
 
 
@@ -133,16 +138,41 @@ def saving(path: Path) -> Iterator[None]:
         ) from error
 
 
-def read_file(path: Path) -> dict[str, Any]:
-    """The content of a saved file, on the CPU."""
+def part_file(folder: Path, tag: str, rank: int) -> Path:
+    """Where a rank's part of a sharded checkpoint is."""
+    path = folder / f"part-{tag}-{rank}.pth"
+    if path.parent != folder or not re.fullmatch(PART_NAME, path.name):
+        raise ValueError(f"{tag!r} names no part.")
+    return path
+
+
+def read_file(path: Path, strategy: Strategy | None = None, verified: bool = False) -> dict[str, Any]:
+    """The content of a saved file, on the CPU. For a sharded `strategy`, only the rows that it takes are read."""
+    mapped = strategy is not None and strategy.is_sharded
+    content = _read_one(path, mapped, verified)
+    if not (content.get("format_version") == PARTIAL_FORMAT and "parts" in content):
+        return content
+    with _reading(path, "is a sharded checkpoint, and one of the part files beside it is damaged or missing"):
+        (tag, ranks), rows = content.pop("parts"), []
+        for rank in range(ranks):
+            part = _read_one(part_file(path.parent, tag, rank), True, verified)
+            if part["part"] != [tag, rank]:
+                raise ValueError(f"Part {rank} holds {part['part']}.")
+            rows.append(part["rows"])
+        pieces, join = zip(*rows, strict=True), strategy.joined if strategy else Strategy.joined
+        return map_leaves(lambda x: join(next(pieces), x.shape) if getattr(x, "is_meta", False) else x, content)
+
+
+def _read_one(path: Path, mapped: bool, verified: bool) -> dict[str, Any]:
     if not path.is_file():
         known = ", ".join(sorted(each.stem for each in path.parent.glob("*.pth"))) or "none"
         raise FileNotFoundError(f"There is no file {path}. Saved in that folder: {known}.")
     with _reading(path, "is damaged. Use another copy, or an earlier file"):
-        _verify(path)
+        if not verified:
+            _verify(path)
     with _reading(path, "is damaged, or holds objects that could run code. Save plain state dicts"):
         try:
-            content = torch.load(path, map_location="cpu", weights_only=True)
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped and zipfile.is_zipfile(path))
         except pickle.UnpicklingError:
             content = load_with_numpy(path)
     if not isinstance(content, dict):
@@ -181,10 +211,17 @@ def _verify(path: Path) -> None:
             raise zipfile.BadZipFile(f"{name} does not match its checksum")
 
 
-def read_everywhere(world: World, path: Path, content: Any = None) -> dict[str, Any]:
-    """Rank 0's file on every rank, sent only if some rank does not see it. Rank 0 may have read its `content`."""
+def is_seen_by_all(world: World, path: Path) -> bool:
+    """Whether every rank finds the file that rank 0 does."""
     marks = world.gather((path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None, "a saved file")
-    shared = marks.count(marks[0]) == world.size
-    if content is None and (shared or world.rank == 0):
+    return marks[0] is not None and marks.count(marks[0]) == world.size
+
+
+def read_everywhere(strategy: Strategy, path: Path, content: Any) -> dict[str, Any]:
+    """The file whose `content` rank 0 has read, on every rank. It is sent only if some rank does not see it."""
+    world = strategy.world
+    if is_seen_by_all(world, path):
+        return content if world.rank == 0 else read_file(path, strategy, verified=strategy.is_sharded)
+    if strategy.is_sharded and world.rank == 0:  # it has read only its own rows
         content = read_file(path)
-    return content if shared else world.broadcast(content, what="a saved file")
+    return world.broadcast(content, what="a saved file")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..base.fingerprint import fingerprint
+from ..base.sharded import Sharded
 from ..loop.strategy import Mismatch, Strategy, first_few, plain_key
 
 PARTIAL_FORMAT = 3
@@ -70,5 +71,7 @@ def _fingerprint(value: object) -> str | None:
     """None for what has no plain bits to read, and so is never left out."""
     if not isinstance(value, Tensor) or nn.parameter.is_lazy(value):
         return None
+    if isinstance(value, Sharded):
+        value = value.whole()
     plain = type(value.detach()) is Tensor and value.layout == torch.strided
     return fingerprint(value) if plain and not (value.is_meta or value.is_quantized) else None

@@ -12,6 +12,7 @@ from typing import Any
 
 from ..history.files import write_json
 from ..history.locks import Busy, locked
+from ..loop.strategy import Strategy
 from .files import DamagedFile, read_file, saving
 from .identity.job import Job
 
@@ -84,11 +85,11 @@ class SavedFit:
         except Busy:
             return True
 
-    def read(self, to_extend: bool) -> tuple[Path, dict[str, Any]]:
+    def read(self, to_extend: bool, strategy: Strategy | None = None) -> tuple[Path, dict[str, Any]]:
         """The newest sound checkpoint. One `to_extend` must not show the work of any `on_train_end`."""
         for path in self.files():
             try:
-                content = read_file(path)
+                content = read_file(path, strategy)
                 if "fit" not in content:
                     raise DamagedFile(f"{path} is no checkpoint.")
             except DamagedFile:

@@ -30,7 +30,7 @@ from .distributed.comm.world import DEFAULT_TIMEOUT
 from .distributed.launch import group
 from .distributed.parallel import ParallelTrainer
 from .distributed.recorder import DistributedRecorder
-from .distributed.trainer import DistributedTrainer, GpuIds, Trainer, trainer_among
+from .distributed.trainer import DistributedTrainer, GpuIds, Sharding, Trainer, trainer_among
 from .history.settings import plain_hparams
 from .interpret.collect import interpret
 from .interpret.results import Interpretation
@@ -289,6 +289,7 @@ class Learner:
         cache_dir: str | Path = "tmp",
         *,
         nprocs: int | None = None,
+        shard: Sharding = False,
         sync_bn: bool = False,
         shared_memory: bool = True,
         timeout: float | timedelta = DEFAULT_TIMEOUT,
@@ -298,11 +299,19 @@ class Learner:
 
         Under a launcher this joins its world. Elsewhere a list of GPU ids, or `nprocs`, starts that many
         ranks for each fit, and all state comes back. The loaders' batch size is per rank.
+        `shard` gives each rank a part of the weights, gradients and optimizer state; it may list the blocks' classes.
         `sync_bn` shares BatchNorm's statistics between ranks, `shared_memory=False` sends everything through
         the process group, and a rank waits `timeout` seconds for another. Other keywords go to DDP.
         """
         trainer = DistributedTrainer(
-            self, cuda_id, nprocs=nprocs, sync_bn=sync_bn, shared_memory=shared_memory, timeout=timeout, **ddp_kwargs
+            self,
+            cuda_id,
+            nprocs=nprocs,
+            shard=shard,
+            sync_bn=sync_bn,
+            shared_memory=shared_memory,
+            timeout=timeout,
+            **ddp_kwargs,
         )
         self.to_local().callbacks += [trainer, DistributedRecorder(self, cuda_id, cache_dir)]
         if trainer.ranks_to_start():
@@ -391,7 +400,7 @@ class Learner:
         """Load what `save` or `Checkpoint` wrote, a bare state dict, or fastai v1's weights."""
         path = files.model_file(self, name)
         with self.optimizers.evaluating(changes_weights=True):
-            files.restore(self, files.read_file(path), path, with_opt)
+            files.restore(self, files.read_file(path, files.strategy_of(self)), path, with_opt)
         return self
 
     def _require_loss(self) -> None:
@@ -465,7 +474,7 @@ class Learner:
             elif trainer:
                 strategy = stack.enter_context(trainer.strategy(state))
             else:
-                strategy = Strategy(self, World(self.device))
+                strategy = outer.strategy.for_one_rank() if outer else Strategy(self, World(self.device))
                 stack.enter_context(swapped(self, "model", outer.strategy.current_model() if outer else self.model))
             run = Run(strategy, callbacks, state, outer)
             stack.enter_context(swapped(self, "_run", run))

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 from fastcore.basics import listify
+from torch import nn
 
 from ..base import device as devices
 from ..base.output import say
@@ -21,7 +22,7 @@ from ..loop.events import suggest
 from ..loop.state import Kind, State
 from ..loop.strategy import Strategy
 from .comm.world import DEFAULT_TIMEOUT, GroupWorld
-from .ddp import DistributedStrategy
+from .ddp import BUFFER_OPTIONS, NEEDLESS_OPTIONS, DistributedStrategy
 from .launch import group
 from .launch.launchers import has_groups, require_groups
 from .launch.placement import agree_on_gpu, select_likely_gpu
@@ -33,6 +34,9 @@ if TYPE_CHECKING:
     from ..learner import Learner
 
 GpuIds = int | Sequence[int] | None
+Sharding = bool | type[nn.Module] | Sequence[type[nn.Module]]
+SHARDS_FROM = "2.13"
+"""The first torch whose FSDP takes parameters that some ranks leave unused, and can go on after an error."""
 
 
 def listed_gpus(ids: GpuIds) -> list[int]:
@@ -41,6 +45,18 @@ def listed_gpus(ids: GpuIds) -> list[int]:
     if (ids is not None and not listed) or not all(hasattr(each, "__index__") for each in listed):
         raise ValueError(f"GPU ids are a whole number or a list of them, such as [0, 1]; got {ids!r}.")
     return [operator.index(each) for each in listed]
+
+
+def _unit_classes(shard: Sharding, ddp_kwargs: dict[str, Any]) -> list[type[nn.Module]]:
+    """The classes that `shard` names, after a check that it can work. With none, learnlite chooses the units."""
+    classes = [] if shard is True else listify(shard)
+    if shard is not True and not (classes and all(isinstance(c, type) and issubclass(c, nn.Module) for c in classes)):
+        raise TypeError(f"shard is True, False or a list of module classes, such as [Block]; got {shard!r}.")
+    if torch.__version__ < f"{SHARDS_FROM}.0a0":
+        raise RuntimeError(f"shard needs torch {SHARDS_FROM} or later, and this is {torch.__version__}. Upgrade torch.")
+    for name in ddp_kwargs.keys() - {*BUFFER_OPTIONS, *NEEDLESS_OPTIONS}:
+        raise TypeError(f"{name} is an option of DDP, which a sharded model does not use. Leave it out.")
+    return classes
 
 
 class Trainer(LearnerCallback):
@@ -83,6 +99,7 @@ class DistributedTrainer(Trainer):
         cuda_id: GpuIds = None,
         *,
         nprocs: int | None = None,
+        shard: Sharding = False,
         sync_bn: bool = False,
         shared_memory: bool = True,
         timeout: float | timedelta = DEFAULT_TIMEOUT,
@@ -92,8 +109,9 @@ class DistributedTrainer(Trainer):
         if nprocs is not None and (not isinstance(nprocs, int) or nprocs < 1 or (gpus and len(gpus) != nprocs)):
             raise ValueError(f"nprocs must be 1 or more, and the number of GPU ids if both are given; got {nprocs!r}.")
         for name in ddp_kwargs.keys() - DDP_OPTIONS.keys():
-            known = ["nprocs", "sync_bn", "shared_memory", "timeout", "cache_dir", *DDP_OPTIONS]
+            known = ["nprocs", "shard", "sync_bn", "shared_memory", "timeout", "cache_dir", *DDP_OPTIONS]
             raise TypeError(f"Neither to_distributed nor DDP has an option {name!r}. {suggest(name, known)}")
+        self.unit_classes = None if shard is False else _unit_classes(shard, ddp_kwargs)
         self.on_gpu = devices.gpu_count() > 0 and (bool(gpus) or devices.is_gpu(learn.device))
         if not group.in_launch():  # a launcher may show each rank other GPUs
             for gpu in gpus:
@@ -161,7 +179,7 @@ class DistributedTrainer(Trainer):
                     f"Joining the launcher's {world.size} rank(s), not the {self.nprocs} that to_distributed asked for."
                 )
             stack.enter_context(shared_cores(world))
-            strategy = DistributedStrategy(learn, world, self.ddp_kwargs, self.sync_bn)
+            strategy = self._new_strategy(world)
             strategy.place()
             lengths = {"the number of epochs": state.n_epochs, "steps": state.n_steps}
             world.require_same({**lengths, "validate_every": state.validate_every}, "Call fit alike on every rank.")
@@ -184,6 +202,14 @@ class DistributedTrainer(Trainer):
         super().on_train_end()
         if exception is None:
             self.learn.current_run.strategy.check_replicas()
+
+    def _new_strategy(self, world: GroupWorld) -> DistributedStrategy:
+        world.require_same({"shard": repr(self.unit_classes)}, "Call to_distributed alike on every rank.")
+        if self.unit_classes is None or world.size == 1:
+            return DistributedStrategy(self.learn, world, self.ddp_kwargs, self.sync_bn)
+        from .sharded.strategy import ShardedStrategy  # an older torch lacks what it imports
+
+        return ShardedStrategy(self.learn, world, self.ddp_kwargs, self.sync_bn, self.unit_classes)
 
     def _backend(self) -> str:
         return group.default_backend(devices.gpu(0) if self.on_gpu else devices.CPU)

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from learnlite import EMA, Accumulate, Alternating, ClipGrad, Turn, gather_batch, launch
 from tests.scores.catalogue import COMPARING, MERGING, ce
-from tests.sharded.cases import ADAMW, Block, Tower, by_row, gradient_penalty, penalty, recomputed, tower
+from tests.sharded.cases import ADAMW, Tower, by_row, gradient_penalty, penalty, recomputed, tower
 from tests.support import SGD, On, close, items, net, plain_loop, weights
 
 pytestmark = pytest.mark.any_device
@@ -160,7 +160,7 @@ def test_three_ranks_equal_one_process_with(name, outcomes):
 
 def test_two_fits_equal_a_plain_loop_and_predict_alike(everywhere):
     def job(spread):
-        learn = spread(tower(4, n=17), shard=[Block])
+        learn = spread(tower(4, n=17), shard=[nn.LayerNorm])
         learn.fit(1, 0.02)
         learn.fit(1, 0.02)
         return weights(learn.model), learn.get_preds()[0]

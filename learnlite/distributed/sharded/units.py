@@ -85,9 +85,7 @@ class Unit(nn.Module):
         super().__init__()
         self.units, self.exchange, self.owned = units, units.exchange, parameters
         self.name, self.inner = type(module).__name__, nn.ModuleList(inner)
-        self.weights = nn.ParameterDict({
-            str(i): nn.Parameter(p.detach().contiguous(), p.requires_grad) for i, p in enumerate(parameters)
-        })  # fmt: skip
+        self.weights = nn.ParameterList(nn.Parameter(p.detach().contiguous(), p.requires_grad) for p in parameters)
         index_of = {p: i for i, p in enumerate(parameters)}
         self.places = [
             (private.parameter_table(m), name, index_of[p])
@@ -98,7 +96,7 @@ class Unit(nn.Module):
         self.lent: list[nn.Parameter] = []  # FSDP keeps these objects, and frees and refills their memory
         self.compared = False
         fully_shard(self, mesh=units.mesh, reshard_after_forward=True)
-        self.shards: list[Any] = list(self.weights.values())
+        self.shards: list[Any] = list(self.weights)
         self.set_custom_all_gather(_Collective(self._all_gather))
         self.set_custom_reduce_scatter(_Collective(self._reduce_scatter))
         self.set_reduce_scatter_unused_params(True)
@@ -152,7 +150,7 @@ class Unit(nn.Module):
                 return p.hooked(gradient)
             return None
 
-        self.lent = list(self.weights.values())
+        self.lent = list(self.weights)
         for p, whole in zip(self.owned, self.lent):
             trainable = whole.requires_grad
             whole.requires_grad_().register_hook(partial(arrived, p))

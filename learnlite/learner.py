@@ -268,8 +268,10 @@ class Learner:
         if dl is not None:
             check_loader(dl, "dl")
         loader = self.data.valid_dl if dl is None else dl
+        trainer = None if self.at_work else trainer_among(self.callbacks)
+        on_all_ranks = not (isinstance(trainer, DistributedTrainer) and trainer.ranks_to_start())  # else 0's come back
         outputs, targets = self._evaluate(
-            Kind.PREDICT, lambda run, shards: run.predict(shards[""], forward), loader, local
+            Kind.PREDICT, lambda run, shards: run.predict(shards[""], forward, on_all_ranks), loader, local
         )
         return activ(outputs) if activ else outputs, targets
 

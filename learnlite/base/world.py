@@ -65,6 +65,14 @@ class World:
         """The `value` of rank `source`."""
         return value
 
+    def collect(self, values: list[T], what: str) -> list[list[T]]:
+        """On rank 0, every rank's `values`, by rank; on the others, nothing. For what is too large for `gather`."""
+        return [values]
+
+    def on_rank_0(self, fn: Callable[[], T], what: str) -> T:
+        """The result of `fn`, which rank 0 alone calls, as if there were no other ranks."""
+        return fn()
+
     def any(self, flag: object) -> bool:
         """Whether `flag` is true on any rank."""
         return bool(self.union(int(bool(flag)), "world.any"))

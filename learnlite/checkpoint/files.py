@@ -13,6 +13,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 import torch
 
+from ..base.memory import collector_paused
 from ..base.world import World
 from ..callbacks.averaging import ema_among
 from ..data.batches import map_leaves
@@ -146,6 +147,7 @@ def part_file(folder: Path, tag: str, rank: int) -> Path:
     return path
 
 
+@collector_paused()
 def read_file(path: Path, strategy: Strategy | None = None, verified: bool = False) -> dict[str, Any]:
     """The content of a saved file, on the CPU. For a sharded `strategy`, only the rows that it takes are read."""
     mapped = strategy is not None and strategy.is_sharded

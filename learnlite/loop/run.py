@@ -182,8 +182,8 @@ class Run:
         return values
 
     @torch.no_grad()
-    def predict(self, shard: Shard, forward: Forward | None = None) -> tuple[Any, Any]:
-        """All ranks' outputs and targets."""
+    def predict(self, shard: Shard, forward: Forward | None = None, on_all_ranks: bool = True) -> tuple[Any, Any]:
+        """All ranks' outputs and targets. Without `on_all_ranks`, only rank 0 gets them."""
         state, predictions = self.state, Predictions()
 
         def keep_batch() -> None:
@@ -194,7 +194,7 @@ class Run:
         self._begin_pass(train=False)
         with self.events.span("validate"):
             self.run_pass(shard, keep_batch)
-            return predictions.merge(self.world, once_each=True)
+            return predictions.merge(self.world, once_each=True, on_all_ranks=on_all_ranks)
 
     def run_pass(self, shard: Shard, work: Callable[[], None], start: int = 0) -> None:
         """Put each batch into the state, and do `work` on it between the batch events."""

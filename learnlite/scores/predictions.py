@@ -19,10 +19,15 @@ class Predictions:
     def add(self, output: Any, target: Any, items: int, keys: np.ndarray | None) -> None:
         self.parts.append((cpu_copy((required_output(output), target)), items, keys))
 
-    def merge(self, world: World, once_each: bool) -> tuple[Any, Any]:
-        """All ranks' rows, in dataset order where the indices are known, and else in the order dealt."""
-        ranks = world.gather(self.parts, "the predictions")
-        parts = [own[step] for step in range(max(map(len, ranks))) for own in ranks if step < len(own)]
+    def merge(self, world: World, once_each: bool, on_all_ranks: bool) -> tuple[Any, Any]:
+        """All ranks' rows, in dataset order where the indices are known, and else in the order dealt.
+
+        Without `on_all_ranks`, only rank 0 gets them.
+        """
+        ranks = (world.gather if on_all_ranks else world.collect)(self.parts, "the predictions")
+        self.parts = []
+        steps = max(map(len, ranks), default=0)
+        parts = [own[step] for step in range(steps) for own in ranks if step < len(own)]
         if not parts:
             return None, None
         batches, rows, keys = zip(*parts)

@@ -151,10 +151,12 @@ class Scorer:
     def merge(self) -> list[Score]:
         """The scores over all ranks, the loss first."""
         scores = [replace(self.loss.merge(self.world), weight=float(self.has_loss))]
-        output, target = self.predictions.merge(self.world, False) if self.predictions else (None, None)
+        output = target = None
+        if self.predictions:
+            output, target = self.predictions.merge(self.world, once_each=False, on_all_ranks=False)
         for place, metric in enumerate(self.metrics):
             if isinstance(metric, WholeSet):
-                whole = math.nan if output is None else metric(output, target)
+                whole = self.world.on_rank_0(partial(_of_whole_set, metric, output, target), "a WholeSet metric")
             elif is_torchmetric(metric):
                 whole = self.copies[id(metric)].compute()
             elif isinstance(metric, OfMean):
@@ -189,6 +191,10 @@ class Scorer:
         self.world.require_same({f"the keys of the metric {name}": keys}, SAME_KEYS)
         entries = [replace(whole, name=f"{whole.name}[{key!r}]", fn=partial(_entry, fn, keys, key)) for key in keys]
         return entries or [whole]
+
+
+def _of_whole_set(metric: WholeSet, output: Any, target: Any) -> Any:
+    return math.nan if output is None else metric(output, target)
 
 
 def _entry(fn: Callable[..., Any], keys: list[str], key: str, *arguments: Any) -> Any:

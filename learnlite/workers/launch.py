@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ..base.device import check_gpu, gpu, gpu_count
+from ..base.memory import collector_paused
 from ..base.signals import handling
 from ..distributed.comm.world import DEFAULT_TIMEOUT
 from ..distributed.launch import group
@@ -17,7 +18,7 @@ from .calls import shared_objects
 from .environment import Environment
 from .pool import Pool
 from .rank import Task
-from .serialize import Serializer, collector_paused
+from .serialize import Serializer
 from .template import preload_libraries
 from .unpicklable import find_unpicklable
 from .write_back import find_objects, write_back
@@ -113,13 +114,16 @@ def _run(
         except (Exception, SystemExit) as error:  # as from a signal handler of the caller's
             pool.stop_for(error)
             pool.wait()
-        results = []
+        states = []
         if mutable or not (pool.failed or pool.error or received):
             for worker in pool.workers:
                 if worker.has_state and not worker.dead and (state := pool.fetch(worker)):
-                    results.append(write_back(*state, mutable, kept))
+                    states.append(state)
                     if mutable:  # the first rank that can still tell
                         break
+        pool.kill()  # their memory, and that of the work, makes room for what comes back
+        file.truncate(0)
+        results = [write_back(*state, mutable, kept) for state in states]
         if received:
             raise KeyboardInterrupt if received[0] == signal.SIGINT else SystemExit(128 + received[0])
         if pool.error:

@@ -152,6 +152,12 @@ class Pool:
             if not (self.interrupted or self.signals):
                 self.signals.append(signal.SIGINT)
 
+    def kill(self) -> None:
+        """End the ranks, without waiting for that. Their files stay."""
+        for worker in self.workers:
+            if not worker.dead:
+                _kill(worker)
+
     def listen(self) -> None:
         """Handle what the ranks have said, and notice those that have died."""
         if self.signals and all(worker.connection or worker.dead for worker in self.workers):
@@ -235,9 +241,7 @@ class Pool:
                     os.kill(worker.process.pid, number)
 
     def _end(self) -> None:
-        for worker in self.workers:
-            if not worker.dead:
-                _kill(worker)
+        self.kill()
         deadline = time.monotonic() + self.timeout  # a process inside a driver call may outlive a kill
         for worker in self.workers:
             while worker.process.poll() is None and time.monotonic() < deadline:

@@ -23,6 +23,7 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
+from ..base.memory import collector_paused, release_freed_memory
 from ..callbacks import screen
 from ..distributed.launch import group
 from ..distributed.launch.launchers import Launch, loopback_interface
@@ -33,7 +34,7 @@ from .failure import Failure
 from .libraries import imported_files
 from .logs import relay_logs
 from .preload import catch_up
-from .serialize import Deserializer, collector_paused
+from .serialize import Deserializer
 from .template import FORKS
 from .write_back import write_state
 
@@ -149,6 +150,7 @@ def serve(contact: Contact) -> NoReturn:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             failure = Failure.of(error, kept)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        release_freed_memory()
         sys.stdout.flush()
         sys.stderr.flush()
         parent.send("done", failure, mutable is not None, list(imported_files(besides=inherited)))

@@ -1,7 +1,6 @@
 """Pickle to a file that every rank maps, so that they share one copy of large tensors and arrays."""
 
 import ctypes
-import gc
 import importlib
 import io
 import marshal
@@ -11,8 +10,6 @@ import pickle
 import sys
 import types
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import IO, Any, NoReturn
 
 import cloudpickle
@@ -180,18 +177,6 @@ class Deserializer(pickle.Unpickler):
 
     def _read_device(self, name: str) -> torch.device:
         return torch.device(name if self.device is None else str(self.device))
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Among many new objects, none of which is garbage, it would take half of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def state_of(obj: Any) -> dict[str, Any]:

@@ -15,9 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from ..base.memory import collector_paused
 from ..loop.callback import Callback
 from .parked import is_parked, park
-from .serialize import PLAIN_TENSORS, Deserializer, Serializer, collector_paused, state_of
+from .serialize import PLAIN_TENSORS, Deserializer, Serializer, state_of
 
 ATOMS = (type(None), bool, int, float, complex, str, bytes)
 UNCHANGING = (type, types.FunctionType, types.ModuleType, torch.device, Dataset, DataLoader)

@@ -1,13 +1,19 @@
 """What large and many-part objects cost on their way to the ranks and back."""
 
 import os
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
+from torch import nn
+from torchmetrics import SumMetric
 
+from learnlite import Callback, WholeSet
 from learnlite.workers.serialize import Deserializer, Serializer
+from tests.support import items, learner
 
 SERIES = np.arange(2**20, dtype=np.float32)  # 4 MB
 VIEWS = {
@@ -51,3 +57,37 @@ def test_small_tensors_take_little_room_and_keep_their_aliases():
     alias += 1
     assert arrived[0].tolist() == [0, 0, 1, 1]
     assert empty[0].resize_(9).data_ptr() != empty[1].resize_(9).data_ptr()
+
+
+class PeakGrowth(Callback):
+    """By how many MB each rank's peak memory grows in a pass."""
+
+    def peak(self):
+        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+    def on_validate_begin(self, **_):
+        self.before = self.peak()
+
+    def on_validate_end(self, **_):
+        self.by_rank = self.learn.world.gather(self.peak() - self.before)
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="reads Linux's count of peak memory")
+def test_only_rank_0_holds_all_predictions():
+    model, megabytes = nn.Linear(4, 2**14).double(), 128
+    learn = learner(8, 8 * megabytes, model=model, callbacks=[growth := PeakGrowth()]).to_distributed(nprocs=4)
+    outputs, _ = learn.get_preds()
+    assert torch.allclose(outputs, model(items(8 * megabytes, 1)[:][0]))
+    assert growth.by_rank[0] < 2.4 * megabytes and max(growth.by_rank[1:]) < 0.6 * megabytes
+    learn.metrics = [WholeSet(lambda outputs, targets: len(outputs))]
+    assert learn.validate()[1] == len(outputs)
+    assert growth.by_rank[0] < 2.4 * megabytes and max(growth.by_rank[1:]) < 0.6 * megabytes
+
+
+def test_a_whole_set_metric_runs_as_in_one_process_and_all_ranks_get_its_value(launched):
+    def total(outputs, targets):
+        (metric := SumMetric()).update(targets)
+        return metric.compute()  # which would wait for the other ranks if it saw them
+
+    scores = launched(lambda spread: spread(learner(metrics=[WholeSet(total)]), timeout=20).validate()[1], 3)
+    assert scores == [items(7, 1)[:][1].sum()] * 3

@@ -49,6 +49,7 @@ class DeviceLink:
         self.device, self.host = world.device, Transport(host_group)
         self.group = self._connect(world, timeout)
         self.broken, self.closed = threading.Event(), threading.Event()
+        self.default_group = dist.group.WORLD
         self.watcher = threading.Thread(target=self._watch, name="learnlite watcher", daemon=True)
         self.watcher.start()
 
@@ -105,7 +106,7 @@ class DeviceLink:
         while True:
             was_closed = self.closed.wait(0.05)
             if not _wait_until(self._is_idle, STUCK_SECONDS):
-                abort_backend(dist.group.WORLD, self.device)
+                abort_backend(self.default_group, self.device)
                 return
             if was_closed:
                 return

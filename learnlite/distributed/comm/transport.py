@@ -82,6 +82,13 @@ class Transport:
         self.waited += perf_counter() - began
         return result
 
+    def hand_over(self, peer: int, what: str, payload: Payload = b"") -> Payload:
+        """Give `peer` a payload, and return its own. The ranks must have agreed on `what` before."""
+        began = perf_counter()
+        _, theirs = self._trade(peer, what, payload)
+        self.waited += perf_counter() - began
+        return theirs
+
     def broadcast(self, flat: Tensor, source: int) -> None:
         """Overwrite a flat tensor with that of `source`."""
         dist.broadcast(flat, source, self.group)

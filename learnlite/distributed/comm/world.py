@@ -9,6 +9,7 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial, reduce
+from itertools import chain, pairwise
 from operator import add, or_
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ...base.device import keeps_numbers, own_backend
+from ...base.swapping import swapped
 from ...base.torch_private import default_store, unwatched
 from ...base.world import NeedsOtherRanks, Number, World
 from . import same_host
@@ -26,6 +28,8 @@ from .transport import Combine, Payload, RankFailure, Transport, new_gloo_group
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT = 1800.0
+PIECES = 16
+"""`collect` sends a rank's values in so many pieces, so that their pickles take little memory."""
 
 
 class GroupWorld(World):
@@ -84,6 +88,27 @@ class GroupWorld(World):
     def broadcast(self, value: T, source: int = 0, what: str = "world.broadcast") -> T:
         payload = self._reduce(dumps(value) if self.rank == source else b"", what, partial(max, key=len))
         return value if self.rank == source else pickle.loads(payload)
+
+    def collect(self, values: list[T], what: str) -> list[list[T]]:
+        self.barrier(what)
+        if self.rank > 0:
+            edges = [len(values) * piece // PIECES for piece in range(PIECES + 1)]
+            for start, end in pairwise(edges):
+                self.transport.hand_over(0, what, dumps(values[start:end]))
+            return []
+        ranks = [values]
+        for rank in range(1, self.size):
+            pieces = (pickle.loads(self.transport.hand_over(rank, what)) for _ in range(PIECES))
+            ranks.append(list(chain.from_iterable(pieces)))
+        return ranks
+
+    def on_rank_0(self, fn: Callable[[], T], what: str) -> T:
+        result: Any = None
+        if self.rank == 0:
+            # With the default group out of sight, a library such as torchmetrics does not wait for the others.
+            with swapped(self, "alone", True), swapped(dist.group, "WORLD", None):
+                result = fn()
+        return self.broadcast(result, what=what)
 
     def union(self, bits: int, what: str) -> int:
         return int.from_bytes(self._reduce(_bit_field(bits), what, _unite_bits))

@@ -90,6 +90,8 @@ class ManagedOptimizer:
         links = [
             (each, each.param_groups[0] is opt.param_groups[0], each.state is opt.state) for each in self.wrapped()
         ]
+        if type(opt).load_state_dict is Optimizer.load_state_dict:
+            state = {**state, "param_groups": [_quick_to_search(group) for group in state["param_groups"]]}
         opt.load_state_dict(state)
         for (inner, shares_groups, shares_state), saved in zip(links, chain(wrapped_states, repeat({}))):
             if saved:
@@ -111,3 +113,10 @@ class ManagedOptimizer:
     def wrapped(self) -> list[Optimizer]:
         """The optimizers that `opt` wraps, as Lookahead does."""
         return [value for value in vars(self.opt).values() if isinstance(value, Optimizer)]
+
+
+def _quick_to_search(saved_group: dict[str, Any]) -> dict[str, Any]:
+    """torch looks each parameter's number up in this list, which takes quadratic time. A dict does as well."""
+    numbers = dict.fromkeys(saved_group["params"])
+    listed_twice = len(numbers) < len(saved_group["params"])  # which torch only warns of
+    return saved_group if listed_twice else {**saved_group, "params": numbers}

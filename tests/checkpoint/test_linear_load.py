@@ -32,3 +32,21 @@ def test_a_models_own_ways_of_loading_are_used():
         learn.save("own")
         learn.load("own")
     assert torch.equal(before[0].bias.cpu(), torch.tensor([7.0])) and seen == ["hook", "method"]
+
+
+def test_an_optimizers_state_is_matched_to_its_parameters_without_a_search():
+    class Number(int):
+        __hash__ = int.__hash__
+
+        def __eq__(self, other):
+            comparisons.append(other)
+            return int(self) == other
+
+    comparisons = []
+    learn = learner(model=nn.Sequential(*[nn.Linear(4, 4) for _ in range(100)]).double())
+    learn.fit(1, 0.01)
+    state = learn.optimizers.state_dict()
+    state["opt"]["param_groups"][0]["params"] = list(map(Number, range(200)))
+    learn.opt.state.clear()
+    learn.optimizers.load_state_dict(state)
+    assert len(learn.opt.state) == 200 and 0 < len(comparisons) < 5 * 200

@@ -23,7 +23,7 @@ from .merging.trials import Batch, Subject
 from .metrics import OfMean, WholeSet, counted, is_built_in, metric_name
 from .predictions import Predictions, required_output
 from .shift import refuse_shifted_targets
-from .torchmetrics import FreshCopy, is_torchmetric
+from .torchmetrics import FreshCopy, can_merge, is_torchmetric
 
 SAME_KEYS = "Give the same keys for every batch, or wrap the function in WholeSet."
 
@@ -66,9 +66,17 @@ class _Average:
 
 
 def require_same_metrics(columns: Columns, world: World) -> None:
-    """Scores are merged by their place in the list."""
+    """Scores are merged by their place in the list, and each must be one that can be merged."""
     names = [metric_name(metric) for metric in listed_metrics(columns.learn)]
     world.require_same({"the metrics": names}, "Give every rank the same metrics, in the same order.")
+    for name, metric in zip(names, listed_metrics(columns.learn)):
+        if isinstance(metric, type):
+            raise TypeError(f"The metric {name} is a class. Pass an object of it: {name}(…).")
+        if world.size > 1 and is_torchmetric(metric) and not can_merge(metric):
+            raise TypeError(
+                f"The metric {name} would score one rank's items only. Give it a method merge_state(others), as "
+                "torcheval's have, derive it from torchmetrics.Metric, or write it as a function in WholeSet."
+            )
 
 
 def try_metrics(columns: Columns, output: Any, target: Any, loss: Evaluation, world: World, all_kinds: bool) -> None:

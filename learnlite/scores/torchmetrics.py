@@ -1,4 +1,4 @@
-"""Objects with `update`, `compute` and `reset`, as torchmetrics has them, merged through a world."""
+"""Objects with `update`, `compute` and `reset`, as torchmetrics and torcheval have them, merged through a world."""
 
 import copy
 import warnings
@@ -22,14 +22,24 @@ def members(metric: Any) -> dict[str, Any]:
     return dict(metric.items()) if isinstance(metric, torch.nn.ModuleDict) and is_torchmetric(metric) else {}
 
 
+def can_merge(metric: Any) -> bool:
+    """Whether such an object has a way to join the states of several ranks."""
+    return hasattr(metric, "merge_state") or _syncs_itself(metric)
+
+
+def _syncs_itself(metric: Any) -> bool:
+    return isinstance(metric, torch.nn.Module) and any(hasattr(part, "dist_sync_fn") for part in metric.modules())
+
+
 class FreshCopy:
     """A copy of a metric with no state, which merges through this world, and no other."""
 
     def __init__(self, metric: Any, world: World) -> None:
         self.metric, self.world = copy.deepcopy(metric), world
-        self.parts: list[Any] = list(self.metric.modules()) if isinstance(metric, torch.nn.Module) else []
+        self.parts: list[Any] = list(self.metric.modules()) if _syncs_itself(metric) else []
+        if hasattr(metric, "to"):
+            self.metric.to(world.device)
         for part in self.parts:
-            part.to(world.device)
             part.dist_sync_fn, part.distributed_available_fn = partial(_gather_state, world), lambda: world.size > 1
         self.metric.reset()
         # torchmetrics merges lists entry by entry, which fails or hangs if ranks have seen unequal numbers of items.
@@ -49,6 +59,8 @@ class FreshCopy:
         """The result over all ranks, which call this together."""
         if self.lists and self.world.size > 1:
             self._join_lists()
+        if not self.parts and self.world.size > 1:
+            self._merge_states()
         with ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings())  # an empty shard is no reason to warn
             warnings.filterwarnings("ignore", ".*called before the ``update`` method")
@@ -56,6 +68,15 @@ class FreshCopy:
                 if not getattr(part, "sync_on_compute", True):
                     stack.enter_context(part.sync_context(distributed_available=part.distributed_available_fn))
             return self.metric.compute()
+
+    def _merge_states(self) -> None:
+        """Every rank merges in the same order, so that all round alike."""
+        states = self.world.gather(cpu_copy(vars(self.metric)), "the state of a metric")
+        ranks = [copy.copy(self.metric) for _ in states]
+        for metric, state in zip(ranks, states):
+            vars(metric).update(to_device(state, self.world.device))
+        self.metric.reset()
+        self.metric.merge_state(ranks)
 
     def _join_lists(self) -> None:
         """Give every rank all ranks' entries, in the order of their batches."""

@@ -72,7 +72,8 @@ def require_one_number(name: str, result: Any) -> None:
     value = result.value if isinstance(result, Mean | Sum) else result
     if not is_one_number(value):
         raise ValueError(
-            f"The metric {name} must give one number, but gave {form_of(value)}. Reduce it, e.g. with .mean()."
+            f"The metric {name} must give one number, but gave {form_of(value)}. Reduce it, e.g. with .mean(), "
+            "or give a dict with a number for each column, as torchmetrics' ClasswiseWrapper does."
         )
 
 

@@ -1,6 +1,7 @@
 """What a validation pass collects on each rank, and how the ranks' parts are merged."""
 
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..base.randomness import private_random_state
 from ..base.swapping import swapped
 from ..base.world import Number, World
 from ..data.batches import count_items, cpu_copy, spread
@@ -80,9 +82,9 @@ def require_same_metrics(columns: Columns, world: World) -> None:
 
 
 def try_metrics(columns: Columns, output: Any, target: Any, loss: Evaluation, world: World, all_kinds: bool) -> None:
-    """Catch a metric function of the wrong form on a training batch, before an epoch is spent, and note its keys.
+    """Catch a metric of the wrong form on a training batch, before an epoch is spent, and note its keys.
 
-    With `all_kinds`, those for a whole set are tried too.
+    With `all_kinds`, a `WholeSet` is tried too.
     """
     metrics = listed_metrics(columns.learn)
     refuse_shifted_targets(metrics, output, target, loss)
@@ -90,7 +92,7 @@ def try_metrics(columns: Columns, output: Any, target: Any, loss: Evaluation, wo
         return
     for metric in metrics:
         required_output(output)
-        if (isinstance(metric, WholeSet) or is_torchmetric(metric)) and not all_kinds:
+        if isinstance(metric, WholeSet) and not all_kinds:
             continue
         results = []
         # It may only work on what the model gives in eval mode, and no other rank must wait for it then.
@@ -106,8 +108,10 @@ def _on_one_batch(metric: Any, output: Any, target: Any, device: torch.device) -
         return metric(*cpu_copy((output, target)))
     if is_torchmetric(metric):
         metric = FreshCopy(metric, World(device))
-        metric.update(*_arguments(output, target))
-        return metric.compute()
+        # One batch may lack a class, and a bootstrap draws numbers.
+        with warnings.catch_warnings(action="ignore"), private_random_state(0):
+            metric.update(*_arguments(output, target))
+            return metric.compute()
     return metric(*_arguments(output, target))
 
 

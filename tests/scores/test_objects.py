@@ -41,3 +41,14 @@ def test_one_that_cannot_merge_serves_one_process_and_is_refused_on_ranks():
 def test_a_class_in_place_of_an_object_is_refused():
     with pytest.raises(TypeError, match=r"Pass an object of it: Hits\("):
         learner(metrics=[Hits]).fit(1)
+
+
+def test_an_object_that_gives_a_table_is_refused_before_the_first_update():
+    class Table(Hits):
+        def compute(self):
+            return torch.cat(self.hits)
+
+    learn = learner(metrics=[Table()])
+    with pytest.raises(ValueError, match="table must give one number"):
+        learn.fit(1)
+    close(learn.model, learner().model, 0)

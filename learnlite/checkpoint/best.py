@@ -13,6 +13,7 @@ from ..callbacks.averaging import ema_among
 from ..callbacks.trackers import Mode, Monitor, Tracker
 from ..history.locks import locked
 from .files import model_file, prepare_folder, read_everywhere, read_file, restore, snapshot, write_file
+from .frozen import fill_in, frozen_names
 
 
 class SaveBest(Tracker):
@@ -22,6 +23,7 @@ class SaveBest(Tracker):
     """
 
     changes_training = True
+    _raises_flags = False
 
     def __init__(
         self,
@@ -35,10 +37,11 @@ class SaveBest(Tracker):
         super().__init__(Monitor(monitor, mode))
         self.name, self.load_at_end, self.with_frozen = name, load_at_end, frozen
         self.saved_by: str | None = None  # the mark in the file that holds this fit's best
+        self._lacking: list[str] = []  # the frozen weights that `load_at_end` will need beside that file
 
     def on_train_begin(self, **_: object) -> None:
         super().on_train_begin()
-        self.saved_by = None
+        self.saved_by, self._lacking = None, []
         if self.learn.world.rank == 0:
             prepare_folder(self._path.parent)
 
@@ -50,10 +53,26 @@ class SaveBest(Tracker):
         self.saved_by = mark = run.record.run_id[:12]
         with ema_among(run.events.callbacks).applied():  # the weights that were scored
             content = snapshot(self.learn, frozen=self.with_frozen)
+            self._lacking = list(content.get("left_out", ())) if self.load_at_end else []
             if world.rank == 0:
                 write_file(self._path, {**content, "saved_by": mark}, _taking(self._path, mark))
                 _kept(self._path, mark).unlink(missing_ok=True)
         world.barrier("rank 0 to save the best model")
+
+    def on_backward_end(self, **_: object) -> None:
+        """Weights that the file lacks go into it before their first update, if they have been unfrozen since."""
+        if not self._lacking or frozen_names(self.learn.current_run.strategy).issuperset(self._lacking):
+            return
+        whole, self._lacking = snapshot(self.learn, with_opt=False), []
+        if self.learn.world.rank == 0:
+            with locked(self._path.parent, patience=600):
+                moved = _kept(self._path, str(self.saved_by))
+                path = moved if moved.exists() else self._path
+                content = read_file(path)
+                if content.get("saved_by") == self.saved_by:
+                    fill_in(content, whole)
+                    write_file(path, content)
+        self.learn.world.barrier("rank 0 to save the best model")
 
     def on_train_end(self, exception: BaseException | None, **_: object) -> None:
         if exception is not None or self.best is None:
@@ -67,11 +86,11 @@ class SaveBest(Tracker):
                 world.barrier("every rank to load the best model")
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "saved_by": self.saved_by}
+        return {**super().state_dict(), "saved_by": self.saved_by, "lacking": self._lacking}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self.saved_by = state.get("saved_by")
+        self.saved_by, self._lacking = state.get("saved_by"), list(state.get("lacking", ()))
 
     @property
     def _path(self) -> Path:

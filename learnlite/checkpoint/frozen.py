@@ -60,6 +60,20 @@ def with_frozen(strategy: Strategy, content: dict[str, Any]) -> dict[str, Any]:
     return {**content, **whole}
 
 
+def frozen_names(strategy: Strategy) -> set[str]:
+    """As `left_out` has them."""
+    return {f"{part}.{key}" for part, key, p in _parameters(strategy) if not p.requires_grad}
+
+
+def fill_in(content: dict[str, Any], whole: dict[str, Any]) -> None:
+    """Move into `content` the weights that it lacks, where those of a `whole` snapshot are still the same."""
+    for name, saved in list(content["left_out"].items()):
+        part, _, key = name.partition(".")
+        if _fingerprint(whole[part][key]) == saved:
+            content[part][key] = whole[part][key]
+            del content["left_out"][name]
+
+
 def _parameters(strategy: Strategy) -> Iterator[tuple[str, str, nn.Parameter]]:
     """A tied weight comes under each of its keys."""
     for part, module in strategy.modules().items():

@@ -96,6 +96,22 @@ def test_ranks_resume_and_end_on_the_best_average():
     assert {tuple(keys(path)) for path in Path("small").rglob("*.pth")} == {tuple(HEAD)}
 
 
+def test_a_resumed_fit_ends_on_a_best_from_before_it_unfroze_layers():
+    def job(*more):
+        unfreeze = On(epoch_begin=lambda learn, state: state.epoch == 2 and learn.unfreeze())
+        best = SaveBest("train_loss", mode="max", load_at_end=True, frozen=False)
+        learn = with_frozen_body()
+        learn.fit(3, 0.1, callbacks=[best, unfreeze, Checkpoint(1), *more], resume=True)
+        return learn.model
+
+    crash = On(batch_begin=lambda _, state: state.epoch == 1 and raising(KeyError()))
+    crash.changes_training = False
+    with pytest.raises(KeyError):
+        job(crash)
+    (expected := with_frozen_body()).fit(1, 0.1)
+    close(job(), expected.model, 0)
+
+
 def test_a_resume_on_other_frozen_weights_is_refused():
     crash = On(batch_begin=lambda _, state: state.epoch and raising(KeyError()))
     with pytest.raises(KeyError):

@@ -18,8 +18,9 @@ from ..data import plan
 from ..data.batches import count_items, digest, leaves, map_leaves, spread, to_device
 from ..data.bunch import Loader, check_loader, is_own_share
 from ..data.fetch import KEPT_OPTIONS, load_items
-from ..data.shard import Shard
+from ..data.shard import unsharded
 from ..loop.steps import ComputeLoss, first_loss
+from ..scores.merging.results import read_loss, split_outputs
 from ..scores.merging.torch_losses import is_torch_loss
 from .results import Interpretation
 
@@ -32,7 +33,7 @@ def interpret(learn: "Learner", dl: Loader | None, classes: Sequence[object] | N
     loader: Any = learn.data.valid_dl if dl is None else dl
     if loader is None:
         raise ValueError("There is no validation loader. Pass a loader as dl, or give the DataBunch one.")
-    loader = loader.source if isinstance(loader, Shard) else loader
+    loader = unsharded(loader)
     check_loader(loader, "dl")
     compute_loss = first_loss(learn)
     if compute_loss is None and _loss_reads_model(learn):
@@ -50,8 +51,7 @@ def interpret(learn: "Learner", dl: Loader | None, classes: Sequence[object] | N
             "batches from a dataset with numbered items. Pass such a loader as dl."
         )
     if compute_loss:
-        with swapped(learn, "compute_loss", partial(_of_one_item, compute_loss)):
-            (losses, outputs), targets = learn.get_preds(loader, local=local)
+        (losses, outputs, targets), _ = learn.get_preds(loader, local=local, forward=partial(_of_item, compute_loss))
     else:
         outputs, targets = learn.get_preds(loader, local=local)
         losses = _item_losses(learn, outputs, targets)
@@ -115,24 +115,23 @@ def _row(column: Tensor | None, index: int) -> Tensor | None:
     return row.float() if row.dtype in (torch.float16, torch.bfloat16) else row  # as autocast would for a loss
 
 
-def _of_one_item(compute_loss: ComputeLoss, model: nn.Module, batch: Any) -> tuple[Any, Any, Any]:
-    """A `compute_loss` whose output includes the loss. Scores for each token or pixel would not fit in memory."""
+def _of_item(compute_loss: ComputeLoss, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The loss, output and target of a batch of one item. Scores for each token or pixel would not fit in memory."""
     with swapped(current_world(), "alone", True):  # `gather_batch` must not add other ranks' items
-        result = compute_loss(model, batch)
-    loss, output, target = result if type(result) in (tuple, list) else (result, None, None)
-    number = _as_one_number(loss)
+        loss, rest = split_outputs(compute_loss(model, batch), batch)
+    number, (output, target) = _as_one_number(loss), rest or (None, None)
 
     def flat(x: Any) -> Tensor:
         is_one_row = isinstance(x, Tensor) and (x.ndim < 2 or x.shape[:-1] == (1,))
         return x.reshape(1, -1) if is_one_row else number.new_empty(1, 0)
 
-    return loss, (number, flat(_scores_in(output))), flat(target)
+    return number, flat(_scores_in(output)), flat(target)
 
 
-def _as_one_number(loss: Any) -> Tensor:
-    if isinstance(loss, Mapping):
-        terms = [loss["loss"]] if "loss" in loss else loss.values()
-        return torch.stack([_as_one_number(term) for term in terms]).sum(0)
+def _as_one_number(returned: Any) -> Tensor:
+    if returned is None:
+        raise ValueError("interpret needs each item's loss, but the model gives none in eval mode.")
+    loss = read_loss(returned, (), training=False).loss
     return getattr(loss, "value", loss).detach().reshape(1)
 
 

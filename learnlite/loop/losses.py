@@ -85,6 +85,7 @@ class Losses:
             subject = self._subject(fn)
             if of_batch:
                 subject.invoke, subject.returns_more = self.run.strategy.call, True
+                subject.with_logits = bool(self.run.learn.metrics)
                 subject.model = self.run.strategy.current_model()
             merger = self._mergers[key] = Merger(subject, self.run.world)
         merger.subject.fn = fn

@@ -30,8 +30,11 @@ def is_detections(output: Any) -> bool:
     return type(output) is list and bool(output) and all(isinstance(each, Mapping) for each in output)
 
 
-def split_outputs(returned: Any, batch: Any) -> tuple[Any, tuple[Any, ...]]:
+def split_outputs(returned: Any, batch: Any, with_logits: bool = True) -> tuple[Any, tuple[Any, ...]]:
     """What a `compute_loss` has returned, as its loss and the rest."""
+    has_logits = with_logits and _is_library_output(returned) and "logits" in returned
+    if has_logits and isinstance(batch, Mapping) and ("labels" in batch or "loss" not in returned):
+        return returned, (returned["logits"], batch.get("labels"))
     if is_detections(returned):
         return None, (returned, batch[1] if is_pair(batch) else None)
     if type(returned) in (tuple, list):
@@ -45,7 +48,7 @@ def read_loss(loss: Any, rest: tuple[Any, ...], training: bool) -> Result:
         return Result(NoLoss(), rest)
     if not isinstance(loss, Mapping):
         return Result(loss, rest)
-    if type(loss) is not dict and "loss" in loss:  # a library's output, which also holds the logits
+    if _is_library_output(loss) and "loss" in loss:
         entries = {name: value for name, value in loss.items() if getattr(value, "shape", None) == ()}
     else:
         entries = dict(loss)
@@ -60,3 +63,8 @@ def read_loss(loss: Any, rest: tuple[Any, ...], training: bool) -> Result:
         entries.pop("loss", None)
         return Result(loss["loss"], rest, entries)
     return Result(sum(values.values()), rest, entries)
+
+
+def _is_library_output(returned: Any) -> bool:
+    """As of a Hugging Face model, which holds the logits beside the loss."""
+    return isinstance(returned, Mapping) and type(returned) is not dict

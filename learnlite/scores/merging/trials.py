@@ -61,6 +61,7 @@ class Subject:
     roots: Sequence[object] = ()
     model: nn.Module | None = None  # if the call runs it
     returns_more: bool = False  # it may return `(loss, output, target)`
+    with_logits: bool = False  # of a library's output; a language model's are too large to keep for nothing
     training: bool | None = None  # whether a loss is trained on, or validated; None for a metric
     with_sites: bool = True  # False once part of it has run in a compiled graph, which has no call stack
 
@@ -69,7 +70,7 @@ class Subject:
         returned = self.fn(*args)
         if self.training is None:
             return Result(returned)
-        loss, rest = split_outputs(returned, args[-1]) if self.returns_more else (returned, ())
+        loss, rest = split_outputs(returned, args[-1], self.with_logits) if self.returns_more else (returned, ())
         return read_loss(loss, rest, self.training)
 
     @property

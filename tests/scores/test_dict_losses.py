@@ -28,3 +28,19 @@ def test_a_librarys_logits_serve_metrics_predictions_and_interpret():
     close(learn.recorder.metrics, plain.recorder.metrics)
     close(learn.interpret().confusion_matrix(), plain.interpret().confusion_matrix())
     close(learn.get_preds(DataLoader([{"x": row["x"]} for row in rows], 4))[0], plain.get_preds()[0])
+
+
+@pytest.mark.parametrize("name", ["total_loss", "Loss", "acc"])
+def test_an_entry_that_is_no_term_is_not_added_to_the_loss(name):
+    def loss_func(output, target):
+        return {"ce": F.cross_entropy(output, target), name: accuracy(output, target)}
+
+    with pytest.raises(ValueError, match=f"'{name}' does not look like a term"):
+        learner(loss_func=loss_func).fit(1)
+
+
+def test_a_term_may_be_named_after_a_score():
+    learn = learner(loss_func=lambda output, target: {"ce": F.cross_entropy(output, target), "dice": output.mean()})
+    learn.fit(1)
+    logged = learn.recorder.history.logged
+    close(logged["ce"][1] + logged["dice"][1], learn.recorder.losses)

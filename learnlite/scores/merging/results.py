@@ -1,12 +1,14 @@
 """The forms in which a loss may give its result."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from ...data.batches import is_pair
+from ...history.names import higher_is_better
 from ..losses import Mean, Sum, form_of, is_one_number
 
 
@@ -62,7 +64,22 @@ def read_loss(loss: Any, rest: tuple[Any, ...], training: bool) -> Result:
     if "loss" in loss:
         entries.pop("loss", None)
         return Result(loss["loss"], rest, entries)
+    for name, value in values.items():
+        if _is_no_term(name, value, values, training):
+            raise ValueError(
+                f"A dict loss with no 'loss' entry is the sum of its entries, but {name!r} does not look like a "
+                "term of it. Put what is to be trained on under 'loss'; the other entries are then only logged."
+            )
     return Result(sum(values.values()), rest, entries)
+
+
+def _is_no_term(name: str, value: Any, values: Mapping[str, Any], training: bool) -> bool:
+    """A total would count every term twice, and a score such as an accuracy would be added to the loss."""
+    if len(values) > 1 and re.fullmatch(r"(loss[\W_]?)?total([\W_]?loss)?|loss", name.lower()):
+        return True
+    if not training or getattr(value, "requires_grad", False):
+        return False
+    return any(getattr(each, "requires_grad", False) for each in values.values()) and bool(higher_is_better(name))
 
 
 def _is_library_output(returned: Any) -> bool:

@@ -41,6 +41,7 @@ class _Scheduling(Callback):
 class Schedule(_Scheduling):
     """Runs any torch scheduler, `per="epoch"` or `per="step"`; skipped updates do not advance it.
 
+    A fit by epochs takes "epoch" unless told otherwise, and a fit by steps must be told.
     `scheduler(opt)` makes it for each optimizer: `Schedule(partial(StepLR, step_size=1, gamma=0.7))`.
     If that has a `total_steps` parameter, it gets the fit's number of epochs or updates.
     `ReduceLROnPlateau` follows the score named `monitor` at each validation, in the direction of `mode`.
@@ -49,15 +50,16 @@ class Schedule(_Scheduling):
     def __init__(
         self,
         scheduler: Callable[..., Any],
-        per: Literal["epoch", "step"] = "epoch",
+        per: Literal["epoch", "step"] | None = None,
         monitor: str = "valid_loss",
         mode: Mode = "auto",
     ) -> None:
         if not callable(scheduler):
             raise TypeError("Schedule takes a function of the optimizer, such as partial(StepLR, step_size=1).")
-        if per not in ("epoch", "step"):
+        if per not in ("epoch", "step", None):
             raise ValueError(f"per must be 'epoch' or 'step', not {per!r}.")
-        self.scheduler, self.per, self.monitor = scheduler, per, Monitor(monitor, mode)
+        self.scheduler, self.per, self.monitor = scheduler, per or "epoch", Monitor(monitor, mode)
+        self._per_given = per is not None
 
     @property
     def takes_total_steps(self) -> bool:
@@ -79,6 +81,8 @@ class Schedule(_Scheduling):
                 self._direct(scheduler)
         elif self.per == "epoch":
             self._total_epochs()
+            if self.learn.state.n_steps is not None and not self._per_given:
+                raise ValueError("In a fit by steps, say what the scheduler counts: pass per='step' or per='epoch'.")
 
     @property
     def _follows_a_score(self) -> bool:

@@ -129,6 +129,11 @@ def test_a_schedule_by_epochs_ignores_validations_and_a_plateau_follows_them():
     assert learn.recorder.lrs == [1.0] * 4 + [0.5] * 2
 
 
+def test_a_fit_by_steps_does_not_guess_what_a_scheduler_counts():
+    with pytest.raises(ValueError, match="pass per='step' or per='epoch'"):
+        learner().fit(steps=20, callbacks=Schedule(partial(StepLR, step_size=10)))
+
+
 def test_trackers_follow_each_validation():
     learn = learner(Endless())
     learn.fit(lr=2.0, steps=10**9, validate_every=2, callbacks=[EarlyStopping(patience=1), SaveBest(load_at_end=True)])
@@ -164,7 +169,7 @@ def test_more_steps_go_on_from_the_last_update():
         learn, batches = noisy(path=path), []
         watch = On(batch_end=lambda _, state: batches.append(state.train))
         watch.changes_training = False
-        schedule = Schedule(partial(StepLR, step_size=1, gamma=0.5))
+        schedule = Schedule(partial(StepLR, step_size=1, gamma=0.5), "epoch")
         learn.fit(lr=0.1, steps=steps, validate_every=4, callbacks=[schedule, watch], resume=True)
         return weights(learn.model).tolist(), learn.recorder.val_losses, sum(batches)
 

@@ -6,7 +6,7 @@ import pytest
 import torch.nn.functional as F
 from torch.utils.data import DataLoader
 
-from learnlite import accuracy
+from learnlite import accuracy, launch
 from tests.support import close, items, learner
 
 pytestmark = pytest.mark.any_device
@@ -44,3 +44,21 @@ def test_a_term_may_be_named_after_a_score():
     learn.fit(1)
     logged = learn.recorder.history.logged
     close(logged["ce"][1] + logged["dice"][1], learn.recorder.losses)
+
+
+def test_a_term_that_some_ranks_lack_is_logged_as_by_one_process():
+    def job(reduction, bs):
+        def compute_loss(model, batch):
+            output, target = model(batch[0]), batch[1]
+            terms = {"ce": F.cross_entropy(output, target, reduction=reduction)}
+            if (rare := target == 0).any():
+                terms["rare"] = getattr(output[rare].square(), reduction)()
+            return terms
+
+        learn = learner(24, 24, bs=bs, compute_loss=compute_loss).to_distributed()
+        learn.fit(1, 0.1)
+        return [value for name in ("rare", "valid_rare") for value in learn.recorder.history.logged[name][1]]
+
+    ranks = launch(lambda: [job(reduction, 2) for reduction in ("mean", "sum")], 2)[0]
+    for reduction, values in zip(("mean", "sum"), ranks):
+        close(values, job(reduction, 4))

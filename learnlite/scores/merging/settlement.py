@@ -30,6 +30,7 @@ class Settlement:
         self.calls = 0
         self.functions: set[str] | None = None  # that the loss has called on this rank
         self.has_entries = False  # of a dict, which need the merged numbers
+        self.entry_names: list[str] = []  # that any rank has had, alike on all
         self.uses_world = False  # then some of its numbers are the whole batch's, and batches count by their items
 
     @property
@@ -68,6 +69,9 @@ class Settlement:
         recheck, self.formula = is_new or self._is_recheck_due(), None
         flags = [counts, evaluation.declared is not None, not self.subject.with_sites, bool(evaluation.entries)]
         anyone_counts, anyone_declared, anyone_compiled, self.has_entries = self.world.any_of(flags, "the loss")
+        if self.has_entries:
+            names = self.world.gather(list(evaluation.entries), "the entries of the loss")
+            self.entry_names = sorted(set(self.entry_names).union(*names))
         if anyone_declared:
             return self._as_others_declared(evaluation)
         if anyone_compiled and self.subject.with_sites:  # ranks can reach the recompile limit at different shapes
@@ -134,10 +138,12 @@ class Settlement:
         items = sum(trace.items for trace in traces)
         weight = sum(_on(formula.weight.of(trace), device) for trace in traces)
         own = formula.amounts_over(traces, device)
-        amounts = [float(doubt), items, weight, *self._harmless_branches(formula, traces), *own]
+        having = [items * (name in evaluation.entries) for name in self.entry_names]
+        amounts = [float(doubt), items, weight, *having, *self._harmless_branches(formula, traces), *own]
         doubts, all_items, all_weight, *sums = self.world.sum_numbers(list(map(as_number, amounts)), "the loss", 2)
         if doubts or not all_items:
             return None
+        items_having, sums = dict(zip(self.entry_names, sums)), sums[len(having) :]
         harmless, totals = sums[: len(formula.guards)], sums[len(formula.guards) :]
         share = items / all_items
         # Each total keeps its value, and gains this rank's gradient, divided by the share that it will be weighted by.
@@ -149,16 +155,18 @@ class Settlement:
             if bool(values[guard.key]) != guard.value and not is_harmless:
                 return None
 
-        def own_part(value: Any) -> Mean | Sum:
+        def own_part(value: Any, part: Number = share) -> Mean | Sum:
             if self.uses_world:
                 return Mean(value, items)
-            return share_of(Sum(value) if formula.summed else Mean(value, all_weight + EMPTY_WEIGHT), share)
+            return share_of(Sum(value) if formula.summed else Mean(value, all_weight + EMPTY_WEIGHT), part)
 
         if not traces:  # a batch that counts for nothing keeps its own graph, as its backward pass may hold collectives
             evaluation.entries = {}
             return own_part(evaluation.value)
         for name, nodes in traces[0].terms(values).items():
-            evaluation.entries[name] = own_part(replay(nodes, values, device))
+            # The ranks that have a term stand for those whose items gave no occasion for it.
+            own_share = items / items_having.get(name, all_items)
+            evaluation.entries[name] = own_part(replay(nodes, values, device), own_share)
         return own_part(values[formula.template.root.key])
 
     def _harmless_branches(self, formula: Formula, traces: Sequence[Trace]) -> list[Number]:

@@ -65,22 +65,27 @@ class Loaders:
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["position"] and not self._can_go_on_from(state):
-            raise Mismatch(
-                "was made in mid-epoch of a stream or an own_share loader. Resume with the same ranks and batch size"
-            )
+        position = self._position_from(state)
         if state["epochs"] > self.learn.epochs_seen:
             self.train.replay(range(self.learn.epochs_seen, state["epochs"]))
         for generator, saved in zip(generators(self.learn.data.train_dl), state["generators"]):
             generator.set_state(saved)
-        self.learn.epochs_seen, self.resume_at = state["epochs"], state["position"]
+        self.learn.epochs_seen, self.resume_at = state["epochs"], position
 
-    def _can_go_on_from(self, state: dict[str, Any]) -> bool:
+    def _position_from(self, state: dict[str, Any]) -> int:
         """A plan's position counts items, and a stream's counts batches."""
-        shard = self.train
-        if isinstance(shard, PlannedShard) or state["ranks"] == self.learn.world.size:
-            return True
-        return not shard.own and state["batch_size"] == getattr(shard, "batch_size", None)
+        shard, position, ranks = self.train, state["position"], self.learn.world.size
+        if not position or isinstance(shard, PlannedShard):
+            return position
+        before, now = state["batch_size"], getattr(shard, "batch_size", None)
+        if before == now and (state["ranks"] == ranks or not shard.own):
+            return position
+        in_order = not shard.own and getattr(shard, "num_workers", 0) <= 1  # workers take turns by the batch
+        if in_order and before and now and position * before % now == 0:
+            return position * before // now
+        raise Mismatch(
+            "was made in mid-epoch of a stream or an own_share loader. Resume with the same ranks and batch size"
+        )
 
     def _current(self, loader: Loader, name: str | None) -> Shard:
         known = self._shards.get(name)

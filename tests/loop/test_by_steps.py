@@ -178,6 +178,17 @@ def test_more_steps_go_on_from_the_last_update():
     assert job("twice", 30) == (*job("once", 30)[:2], 15)
 
 
+def test_a_stream_goes_on_with_more_ranks_at_the_same_global_batch():
+    fail = On(batch_end=lambda _, state: state.step == 3 and raising(KeyError()))
+    fail.changes_training = False
+    with pytest.raises(KeyError):
+        learner(Endless()).fit(steps=6, callbacks=[Checkpoint(1), fail])
+    resumed, whole = learner(Endless(), bs=2).to_distributed(nprocs=2), learner(Endless())
+    resumed.fit(steps=6, callbacks=Checkpoint(1), resume=True)
+    whole.fit(steps=6)
+    close(resumed.model, whole.model)
+
+
 def test_an_unfinished_cycle_does_not_go_on_with_more_steps():
     fail = On(batch_end=lambda _, state: state.step == 3 and raising(KeyError()))
     fail.changes_training = False

@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Adam, AdamW
+from torch.optim import Adam, AdamW, Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.data import DataLoader
@@ -140,19 +140,33 @@ def has_step_hooks(opt: torch.optim.Optimizer) -> bool:
     return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
 
 
-def fused_adam_step(opt: torch.optim.Optimizer) -> bool:
+def is_plain_fused_adam(opt: Optimizer) -> bool:
+    """Whether `opt.step()` would do no more than `fused_adam`: only a torch scheduler may have patched it."""
+    hooked = opt._optimizer_step_pre_hooks or opt._optimizer_step_post_hooks
+    if type(opt) not in (Adam, AdamW) or hooked or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
+        return False
+    if (patch := vars(opt).get("step")) and not (
+        hasattr(patch, "_wrapped_by_lr_sched") and patch.__wrapped__ is type(opt).step
+    ):
+        return False
+    return all(
+        group["fused"] and not group["amsgrad"] and isinstance(group["lr"], float) and type(group["betas"][0]) is float
+        for group in opt.param_groups
+    )
+
+
+def fused_adam_step(opt: Optimizer) -> bool:
     """Run the kernel of a fused `opt.step()` without the Python around it, a tenth of a small model's step.
 
-    False, with nothing done, unless this is a running Adam or AdamW whose `step` nobody has hooked or patched.
+    False, with nothing done, unless this is a plain Adam or AdamW whose parameters have their state.
     """
-    if type(opt) not in (Adam, AdamW) or has_step_hooks(opt) or "step" in vars(opt):
+    if not is_plain_fused_adam(opt):
         return False
     work = []
     for group in opt.param_groups:
         params = [p for p in group["params"] if p.grad is not None]
         states = [opt.state.get(p) for p in params]
-        plain = group["fused"] and not group["amsgrad"] and type(group["lr"]) is type(group["betas"][0]) is float
-        if not (plain and all(states) and len({(p.dtype, p.device) for p in params}) <= 1):
+        if not (all(states) and len({(p.dtype, p.device) for p in params}) <= 1):
             return False
         work += [(group, params, states)] if params else []
     with torch.no_grad():
@@ -160,14 +174,33 @@ def fused_adam_step(opt: torch.optim.Optimizer) -> bool:
             means, squares, steps = (
                 [state[key] for state in states if state] for key in ("exp_avg", "exp_avg_sq", "step")
             )
-            torch._foreach_add_(steps, 1)
-            decoupled = group.get("decoupled_weight_decay", type(opt) is AdamW)
-            (torch._fused_adamw_ if decoupled else torch._fused_adam_)(
-                params, [p.grad for p in params], means, squares, [], steps,
-                lr=group["lr"], beta1=group["betas"][0], beta2=group["betas"][1], eps=group["eps"],
-                weight_decay=group["weight_decay"], amsgrad=False, maximize=group["maximize"],
-            )  # fmt: skip
+            count_steps(opt, steps)
+            fused_adam(opt, group, params, [p.grad for p in params], means, squares, steps)
     return True
+
+
+def count_steps(opt: Optimizer, steps: list[Tensor]) -> None:
+    """Add one to each count, and let a scheduler know that the optimizer has stepped."""
+    torch._foreach_add_(steps, 1)
+    if "step" in vars(opt):
+        opt._opt_called = True  # type: ignore[attr-defined]
+
+
+def fused_adam(opt: Optimizer, group: dict[str, Any], *columns: list[Tensor]) -> None:
+    """Adam's or AdamW's kernel with a group's settings, on lists of weights, gradients, the two moments and steps."""
+    weights, gradients, means, squares, steps = columns
+    decoupled = group.get("decoupled_weight_decay", type(opt) is AdamW)
+    (torch._fused_adamw_ if decoupled else torch._fused_adam_)(
+        weights, gradients, means, squares, [], steps,
+        lr=group["lr"], beta1=group["betas"][0], beta2=group["betas"][1], eps=group["eps"],
+        weight_decay=group["weight_decay"], amsgrad=False, maximize=group["maximize"],
+    )  # fmt: skip
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """`copy_` for each pair, in one call."""
+    if targets:
+        torch._foreach_copy_(targets, sources)
 
 
 def gradient_hooks(tensor: Tensor) -> list[tuple[str, Callable[..., Any]]]:

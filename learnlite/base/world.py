@@ -86,6 +86,11 @@ class World:
         raised = self.union(sum(flag << i for i, flag in enumerate(flags)), what)
         return [bool(raised >> i & 1) for i in range(len(flags))]
 
+    def all_equal(self, number: int, what: str) -> bool:
+        """Whether all ranks have the same `number`, such as a hash."""
+        bits = number % 2**64 << 64 | ~number % 2**64
+        return self.union(bits, what) == bits
+
     def union(self, bits: int, what: str) -> int:
         """The bitwise or of `bits` over all ranks."""
         return bits

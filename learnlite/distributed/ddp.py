@@ -5,6 +5,7 @@ loss, any number of forward passes may come first, and no forward pass waits for
 """
 
 import zlib
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -14,11 +15,13 @@ from torch import Tensor, nn
 
 from ..base import torch_private as private
 from ..base.swapping import swapped
+from ..loop.managed import ManagedOptimizer
 from ..loop.strategy import Role, Strategy, add_gradients
 from .comm.same_host import SameHost
 from .comm.world import GroupWorld
 from .idle import without_trace
 from .sameness import check_drift, named_weights, start_optimizers_equal
+from .sliced import SlicedAdam, is_worthwhile
 from .sync_bn import norms_to_sync
 from .wrappers import Forwarding, unwrapped
 
@@ -27,6 +30,8 @@ if TYPE_CHECKING:
 
 BUFFER_OPTIONS = ("broadcast_buffers", "forward_sync_buffers")
 NEEDLESS_OPTIONS = ("find_unused_parameters", "static_graph", "device_ids", "output_device", "init_sync")
+DRIFT_CHECKS = (1, 64, 4096)
+"""The updates of a sliced stretch before which the replicas are compared."""
 
 
 class DistributedDataParallel(Forwarding, nn.parallel.DistributedDataParallel):
@@ -63,6 +68,9 @@ class DistributedStrategy(Strategy):
         self.uses_transport = False
         self.source = 0  # the rank whose buffers win
         self.has_trained = False
+        self.role: Role = "full"  # in the latest backward pass
+        self.can_slice = self.may_slice = False  # in this fit, and from the next update on
+        self.sliced: SlicedAdam | None = None
         self.hook_error: Exception | None = None
         self.buffer_owners: list[nn.Module] = []
 
@@ -83,12 +91,14 @@ class DistributedStrategy(Strategy):
         # In torch 2.6, the reducer's own exchange over gloo takes no complex numbers.
         wanted = isinstance(self.world.transport, SameHost) or any(p.is_complex() for p in own)
         self.uses_transport = wanted and self.world.device.type == "cpu" and not self.sparse
+        self.can_slice = self.may_slice = self.uses_transport and isinstance(self.world.transport, SameHost)
         if self.shares_buffers and self.world.size > 1:
             others = (m for m in self.model.modules() if not isinstance(m, private.RunningNorm))
             self.buffer_owners = [m for m in others if private.persistent_buffers(m)]
         self.prepare_step()
 
     def unwrap(self) -> None:
+        self._stop_slicing()
         for wrapper in self.wrappers.values():
             private.release_reducer(wrapper)
         self.wrappers, self.wrapper, self.trainable = {}, None, ()
@@ -106,6 +116,9 @@ class DistributedStrategy(Strategy):
 
     def backward(self, loss: Tensor, role: Role, exchange: bool, anyone_idle: bool) -> None:
         self.note_source(role, anyone_idle)
+        if exchange and self.may_slice:
+            self._try_slicing()
+        exchange = exchange and not self.sliced
         # The exchange can overlap backward only if an empty `grad` tells which parameters it did not reach.
         overlap = self.may_overlap and exchange and not anyone_idle and all(p.grad is None for p in self.synced)
         # A rank that skips a head would send buckets and sums in another order.
@@ -115,22 +128,24 @@ class DistributedStrategy(Strategy):
             self._arm()
         if loss.requires_grad:  # this rank's batch may reach only frozen layers
             self._add_gradients(loss, role)
-        if not exchange:
-            return
-        if self.norms:  # a rank that still waits for a layer's gradient must get an error, not a bucket
-            self.world.barrier("the end of backward")
-        unused = [p for p in self.synced if p.grad is None]
-        if not overlap:
-            self._arm()
-        waiting = unused if overlap else self.synced  # the reducer waits to hear from every parameter
-        if waiting:
-            torch.autograd.backward(waiting, [self._zeros(p) for p in waiting])
-        if self.hook_error:
-            raise self.hook_error
-        for p in self.outside:
-            if p.grad is not None:
-                p.grad = self.world.add(p.grad.flatten(), 1 / self.world.size).view_as(p)
-        self._drop_unused(unused, role)
+        self.role = role
+        if exchange:
+            self._finish_exchange(overlap)
+
+    def update(self, optimizer: ManagedOptimizer, closure: Callable[[], object] | None) -> None:
+        if self.sliced:
+            if self.sliced.updates in DRIFT_CHECKS:  # a sliced update would hide a change through `.data`
+                self.check_replicas()
+            if self.sliced.update():
+                return
+            self._stop_slicing()
+            self._finish_exchange(overlap=False)
+        super().update(optimizer, closure)
+
+    def leave_training(self) -> None:
+        self._stop_slicing()
+        self.may_slice = self.can_slice
+        super().leave_training()
 
     def note_source(self, role: Role, anyone_idle: bool) -> None:
         """Choose the rank whose buffers win after this step."""
@@ -150,6 +165,37 @@ class DistributedStrategy(Strategy):
     def uneven_step(self) -> AbstractContextManager[None]:
         return without_trace(self.world, self.modules().values(), self.learn.state.n_items, self.norms)
 
+    def _finish_exchange(self, overlap: bool) -> None:
+        """After backward, average whatever gradients have not been yet."""
+        if self.norms:  # a rank that still waits for a layer's gradient must get an error, not a bucket
+            self.world.barrier("the end of backward")
+        unused = [p for p in self.synced if p.grad is None]
+        if not overlap:
+            self._arm()
+        waiting = unused if overlap else self.synced  # the reducer waits to hear from every parameter
+        if waiting:
+            torch.autograd.backward(waiting, [self._zeros(p) for p in waiting])
+        if self.hook_error:
+            raise self.hook_error
+        for p in self.outside:
+            if p.grad is not None:
+                p.grad = self.world.add(p.grad.flatten(), 1 / self.world.size).view_as(p)
+        self._drop_unused(unused)
+
+    def _try_slicing(self) -> None:
+        """It is tried once in each stretch of training."""
+        assert self.wrapper is not None
+        self.may_slice = False
+        hooked = any(hook is not average_through_transport for hook, _ in private.comm_hooks(self.wrapper))
+        if not self.world.any(hooked or not is_worthwhile(self.learn.current_run, self.synced)):
+            sliced = SlicedAdam(self.learn.opt, self.world)
+            self.sliced = sliced if sliced.start() else None
+
+    def _stop_slicing(self) -> None:
+        sliced, self.sliced = self.sliced, None
+        if sliced:
+            sliced.release()
+
     def _add_gradients(self, loss: Tensor, role: Role) -> None:
         if role == "full" or (role == "weightless" and self.norms):  # shared statistics reach other ranks' losses
             add_gradients(loss, "full", self.synced)
@@ -159,6 +205,7 @@ class DistributedStrategy(Strategy):
 
     def _rewrap(self, trainable: tuple[bool, ...]) -> None:
         """DDP syncs what was trainable when it was built. Alternating optimizers find their wrappers kept."""
+        self._stop_slicing()
         self.trainable, self.synced = trainable, [p for p in self.weights if p.requires_grad]
         self.description = f"a step that trains {len(self.synced)} tensors (set {zlib.crc32(bytes(trainable)):08x})"
         wrapper = self.wrappers.pop(trainable, None)
@@ -195,7 +242,7 @@ class DistributedStrategy(Strategy):
         rows = torch.empty(1, 0, dtype=torch.int64, device=p.device)
         return torch.sparse_coo_tensor(rows, p.new_empty(0, *p.shape[1:]), p.shape, check_invariants=False)
 
-    def _drop_unused(self, unused: list[Tensor], role: Role) -> None:
+    def _drop_unused(self, unused: list[Tensor]) -> None:
         """A parameter that no rank used has no gradient, so that the optimizer leaves it alone."""
         if self.world.union(bool(unused), "the gradients"):
             idle = set(unused)
@@ -203,7 +250,7 @@ class DistributedStrategy(Strategy):
             for p, is_used in zip(self.synced, used):
                 if not is_used:
                     p.grad = None
-            if not any(used) and self.world.any(role == "full"):
+            if not any(used) and self.world.any(self.role == "full"):
                 raise RuntimeError("On no rank does the loss depend on a trainable parameter. Is it detached?")
 
 

@@ -30,5 +30,5 @@ def training_paused(run: "Run") -> Iterator[None]:
         hold(modes_kept(run.learn.model))
         hold(run.optimizers.evaluating())
         stack.callback(set_carried_state, model, carried_state(model))
-        run.strategy.share_buffers(statistics=True)
+        run.strategy.leave_training()
         yield

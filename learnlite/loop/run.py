@@ -135,7 +135,7 @@ class Run:
 
         position.stage = "valid"
         state.stop_epoch = False
-        self.strategy.share_buffers(statistics=True)
+        self.strategy.leave_training()
         if state.validate_every is None or position.interval_is_over or position.last_row_is_missing:
             self.report()
         position.stage = "epoch"

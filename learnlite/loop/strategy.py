@@ -98,6 +98,10 @@ class Strategy:
         """Step the optimizer."""
         optimizer.step(closure)
 
+    def leave_training(self) -> None:
+        """After a training pass, or for a pause in one: make all ranks' state whole and equal."""
+        self.share_buffers(statistics=True)
+
     def bind_optimizers(self) -> None:
         """Called before a fit, once the optimizers exist and have its rates."""
 

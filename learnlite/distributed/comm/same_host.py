@@ -91,11 +91,11 @@ class SameHost(Transport):
                 torch.mul(piece, scale, out=slots[self.rank])
             self._meet(flat)
             if self.size == 2 or piece.nbytes <= 2**15:
-                _add_up(slots, piece)
+                add_up(slots, piece)
                 continue
             # Each rank adds one slice, so that the work per rank does not grow with their number.
             own = slice(len(piece) * self.rank // self.size, len(piece) * (self.rank + 1) // self.size)
-            _add_up([slot[own] for slot in slots], slots[0][own])
+            add_up([slot[own] for slot in slots], slots[0][own])
             self._meet(flat)
             piece.copy_(slots[0])
 
@@ -113,7 +113,11 @@ class SameHost(Transport):
             slots = [slot.view(self.size, -1) for slot in self._next_slots(columns)]
             torch.mul(columns, scale, out=slots[self.rank])
             self._meet(own)
-            _add_up([slot[self.rank] for slot in slots], piece)
+            add_up([slot[self.rank] for slot in slots], piece)
+
+    def new_memory(self, world: World, size: int) -> mmap.mmap | None:
+        """Zeroed memory that all ranks share, or None if there is not enough. All ranks call this together."""
+        return _new_memory(world, {rank: peer for rank, peer, _ in self.peers}, size)
 
     def abort(self) -> None:
         for _, peer, _ in self.peers:
@@ -166,11 +170,6 @@ def connect(world: World, gloo: Transport, timeout: float) -> Transport:
             listener = temporary.enter_context(socket.socket(socket.AF_UNIX))
             listener.bind(os.path.join(temporary.enter_context(tempfile.TemporaryDirectory()), "s"))
             listener.listen(world.size)
-            if world.rank == 0:
-                file = temporary.enter_context(anonymous_file())
-                # Written out, so that a shortage shows now and not as a bus error later.
-                with open(file.fileno(), "wb", closefd=False) as writer:
-                    writer.write(bytes(2 * world.size * SLOT_BYTES))
             address = listener.getsockname()
         addresses: list[Any] = world.gather(address, "the set-up of shared memory")
         with suppress(OSError):
@@ -186,19 +185,37 @@ def connect(world: World, gloo: Transport, timeout: float) -> Transport:
         while len(peers) < world.size - 1:
             peer = listener.accept()[0]
             peers[int.from_bytes(peer.recv(4, socket.MSG_WAITALL))] = peer
-            if world.rank == 0:
-                socket.send_fds(peer, [b"m"], [file.fileno()])
-        descriptor = os.dup(file.fileno()) if world.rank == 0 else socket.recv_fds(peers[0], 1, 1)[1][0]
-        temporary.callback(os.close, descriptor)
-        memory = mmap.mmap(descriptor, 0)
-    return SameHost(gloo, peers, memory, timeout)
+    memory = _new_memory(world, peers, 2 * world.size * SLOT_BYTES)
+    return gloo if memory is None else SameHost(gloo, peers, memory, timeout)
+
+
+def _new_memory(world: World, peers: dict[int, socket.socket], size: int) -> mmap.mmap | None:
+    """Rank 0 makes a file, and passes its descriptor to the others."""
+    with ExitStack() as temporary:
+        descriptor = None
+        if world.rank == 0:
+            with suppress(OSError):
+                file = temporary.enter_context(anonymous_file())
+                for start in range(0, size, SLOT_BYTES):  # so that a shortage shows now and not as a bus error later
+                    os.pwrite(file.fileno(), bytes(SLOT_BYTES), start)
+                descriptor = file.fileno()
+        if not world.any(descriptor is not None):
+            return None
+        if descriptor is None:
+            (descriptor,) = socket.recv_fds(peers[0], 1, 1)[1]
+            temporary.callback(os.close, descriptor)
+        else:
+            for peer in peers.values():
+                socket.send_fds(peer, [b"m"], [descriptor])
+        return mmap.mmap(descriptor, size)
 
 
 def _pieces(flat: Tensor) -> tuple[Tensor, ...]:
     return (flat,) if flat.nbytes <= SLOT_BYTES else flat.split(SLOT_BYTES // flat.itemsize)
 
 
-def _add_up(parts: Sequence[Tensor], total: Tensor) -> None:
+def add_up(parts: Sequence[Tensor], total: Tensor) -> None:
+    """Sum in the order of the ranks. `total` may be the first part."""
     torch.add(parts[0], parts[1], out=total)
     for part in parts[2:]:
         total.add_(part)

@@ -71,6 +71,10 @@ class DistributedStrategy(Strategy):
         self.role: Role = "full"  # in the latest backward pass
         self.can_slice = self.may_slice = False  # in this fit, and from the next update on
         self.sliced: SlicedAdam | None = None
+        self.unused: list[Tensor] = []  # the parameters that this rank's backward pass has not reached
+        self.anyone_has_unused: bool | None = None  # None unless the last bucket has brought the answer
+        self.sending: list[dist.Work] = []  # the earlier buckets
+        self.in_step = False  # the ranks have met after the latest backward pass, and none is idle
         self.hook_error: Exception | None = None
         self.buffer_owners: list[nn.Module] = []
 
@@ -88,9 +92,7 @@ class DistributedStrategy(Strategy):
         self.outside = self.weights[len(own) :]
         tables = (m for m in self.model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
         self.sparse = {table.weight for table in tables if table.sparse}
-        # In torch 2.6, the reducer's own exchange over gloo takes no complex numbers.
-        wanted = isinstance(self.world.transport, SameHost) or any(p.is_complex() for p in own)
-        self.uses_transport = wanted and self.world.device.type == "cpu" and not self.sparse
+        self.uses_transport = self.world.device.type == "cpu" and not self.sparse
         self.can_slice = self.may_slice = self.uses_transport and isinstance(self.world.transport, SameHost)
         if self.shares_buffers and self.world.size > 1:
             others = (m for m in self.model.modules() if not isinstance(m, private.RunningNorm))
@@ -114,13 +116,24 @@ class DistributedStrategy(Strategy):
             self._rewrap(trainable)
         return self.description
 
+    def may_skip_meeting(self) -> bool:
+        # GPU ranks meet after backward in any case, and sum the weights of their losses on their devices.
+        return self.in_step and self.world.keeps_numbers_on_device and not self.buffer_owners
+
+    def name_meeting(self, event: str) -> str:
+        if not self.world.keeps_numbers_on_device:
+            return event
+        # No meeting may come before the next backward pass, in which other layers on one rank would hang NCCL.
+        return f"{event}, and trains the layers {zlib.crc32(bytes([p.requires_grad for p in self.weights])):08x}"
+
     def backward(self, loss: Tensor, role: Role, exchange: bool, anyone_idle: bool) -> None:
         self.note_source(role, anyone_idle)
         if exchange and self.may_slice:
             self._try_slicing()
         exchange = exchange and not self.sliced
         # The exchange can overlap backward only if an empty `grad` tells which parameters it did not reach.
-        overlap = self.may_overlap and exchange and not anyone_idle and all(p.grad is None for p in self.synced)
+        overlap = self.may_overlap and exchange and role == "full" and not anyone_idle
+        overlap = overlap and all(p.grad is None for p in self.synced)
         # A rank that skips a head would send buckets and sums in another order.
         if self.norms or self.world.sums_gradients:
             overlap = False
@@ -144,7 +157,7 @@ class DistributedStrategy(Strategy):
 
     def leave_training(self) -> None:
         self._stop_slicing()
-        self.may_slice = self.can_slice
+        self.may_slice, self.in_step = self.can_slice, False
         super().leave_training()
 
     def note_source(self, role: Role, anyone_idle: bool) -> None:
@@ -163,13 +176,14 @@ class DistributedStrategy(Strategy):
             self.world.share([b for module in owners for b in private.persistent_buffers(module)], source)
 
     def uneven_step(self) -> AbstractContextManager[None]:
+        self.in_step = False
         return without_trace(self.world, self.modules().values(), self.learn.state.n_items, self.norms)
 
     def _finish_exchange(self, overlap: bool) -> None:
         """After backward, average whatever gradients have not been yet."""
         if self.norms:  # a rank that still waits for a layer's gradient must get an error, not a bucket
             self.world.barrier("the end of backward")
-        unused = [p for p in self.synced if p.grad is None]
+        self.unused = unused = [p for p in self.synced if p.grad is None]
         if not overlap:
             self._arm()
         waiting = unused if overlap else self.synced  # the reducer waits to hear from every parameter
@@ -181,6 +195,7 @@ class DistributedStrategy(Strategy):
             if p.grad is not None:
                 p.grad = self.world.add(p.grad.flatten(), 1 / self.world.size).view_as(p)
         self._drop_unused(unused)
+        self.unused, self.in_step = [], True
 
     def _try_slicing(self) -> None:
         """It is tried once in each stretch of training."""
@@ -230,7 +245,7 @@ class DistributedStrategy(Strategy):
 
     def _arm(self) -> None:
         assert self.wrapper is not None
-        self.world.waiting_for = "the gradients"
+        self.world.waiting_for, self.anyone_has_unused = "the gradients", None
         # Registered late, so that a callback may bring a hook of its own.
         if self.uses_transport and not private.comm_hooks(self.wrapper):
             self.wrapper.register_comm_hook(self, average_through_transport)
@@ -244,7 +259,9 @@ class DistributedStrategy(Strategy):
 
     def _drop_unused(self, unused: list[Tensor]) -> None:
         """A parameter that no rank used has no gradient, so that the optimizer leaves it alone."""
-        if self.world.union(bool(unused), "the gradients"):
+        if self.anyone_has_unused is None or self.outside:
+            self.anyone_has_unused = bool(self.world.union(bool(unused), f"the gradients of {self.description}"))
+        if self.anyone_has_unused:
             idle = set(unused)
             used = self.world.any_of([p not in idle for p in self.synced], "the gradients")
             for p, is_used in zip(self.synced, used):
@@ -255,11 +272,15 @@ class DistributedStrategy(Strategy):
 
 
 def average_through_transport(strategy: DistributedStrategy, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """The communication hook that lets CPU ranks on one host use shared memory."""
-    flat = bucket.buffer()
+    """The communication hook of CPU ranks. The last bucket also tells whether any rank has unused parameters."""
+    flat, transport, scale = bucket.buffer(), strategy.world.transport, 1 / strategy.world.size
     try:
-        if strategy.hook_error is None:
-            strategy.world.transport.add(flat, 1 / strategy.world.size)
+        if strategy.hook_error is None and bucket.is_last():
+            strategy.anyone_has_unused = transport.add(flat, scale, bool(strategy.unused))
+            while strategy.sending:
+                strategy.sending.pop().wait()
+        elif strategy.hook_error is None and (work := transport.start_adding(flat, scale)):
+            strategy.sending.append(work)
     except Exception as error:  # raised through autograd, it would lose its type
         strategy.hook_error = error
     done: torch.futures.Future[Tensor] = torch.futures.Future()

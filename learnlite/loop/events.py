@@ -8,9 +8,9 @@ from dataclasses import fields
 from itertools import compress
 from typing import NoReturn
 
-from ..base.world import World
 from .callback import Callback, Changes
 from .state import FLAGS, SHARED_FLAGS, VALUES, State
+from .strategy import Strategy
 
 EVENTS = (
     "on_train_begin",
@@ -71,13 +71,13 @@ def _bind(callback: Callback, event: str) -> Hook | None:
 class Events:
     """The hooks of one run. `outer` are those of the fit from which a hook has called `validate` or `get_preds`."""
 
-    def __init__(self, callbacks: Sequence[Callback], state: State, world: World, outer: "Events | None") -> None:
-        self.callbacks, self.state, self.world = callbacks, state, world
+    def __init__(self, callbacks: Sequence[Callback], state: State, strategy: Strategy, outer: "Events | None") -> None:
+        self.callbacks, self.state, self.strategy, self.world = callbacks, state, strategy, strategy.world
         self.running: tuple[Callback, str] | None = None
         # A hook that calls `validate` must not be called by it in turn.
         self.busy: list[tuple[Callback, str] | None] = [*outer.busy, outer.running] if outer else []
         self.hooks = {event: self._hooks_of(event) for event in EVENTS}
-        self.agreed = self._events_that_raise_flags() if world.size > 1 else set()
+        self.agreed = self._events_that_raise_flags() if self.world.size > 1 else set()
 
     def fire(self, event: str) -> None:
         """Run the hooks of one event. Unless it begins something, all of them run, whatever an earlier one raised."""
@@ -132,7 +132,7 @@ class Events:
 
     def _agree_on_flags(self, event: str) -> None:
         own = [getattr(self.state, flag) for flag in SHARED_FLAGS]
-        for flag in compress(SHARED_FLAGS, self.world.any_of(own, event)):
+        for flag in compress(SHARED_FLAGS, self.world.any_of(own, self.strategy.name_meeting(event))):
             setattr(self.state, flag, True)
 
     def _apply(self, changes: object, source: str) -> None:

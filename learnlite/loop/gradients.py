@@ -22,12 +22,18 @@ class Gradients:
 
     def __init__(self, opt: Optimizer, scaler: torch.GradScaler | None = None) -> None:
         self.opt, self.scaler = opt, scaler
-        self.objective: Number = 0.0  # the latest loss over all ranks, with the callbacks' changes
+        self.objectives: list[tuple[Number, Number]] = []  # of the latest window's batches: a total and its weight
         self.window: tuple[Number, Number] | None = None  # counts of its first batch, and of all so far
         self.batches = 0  # in the window
         self.summed = False  # a batch of the window had a summed loss; any other then had a loss of zero
         self.keeping = False  # a callback skipped the last zeroing
         self.kept: list[tuple[Tensor, Tensor]] = []
+
+    @property
+    def objective(self) -> Number:
+        """The latest loss over all ranks, with the callbacks' changes. A NaN earlier in the window stays visible."""
+        *earlier, latest = (ratio(total, weight, 0.0) for total, weight in self.objectives)
+        return latest + 0.0 * sum(earlier)
 
     def add(self, merger: Merger, evaluation: Evaluation, state: State, strategy: Strategy, closes: bool) -> Score:
         """Back-propagate `state.last_loss`. Once a batch `closes` the window, the gradients are complete."""
@@ -40,7 +46,7 @@ class Gradients:
             objective, anyone_idle = state.last_loss, False
             own = as_number(loss.value)
             score = Score(own, own, 1.0, weight_of(loss, state.n_items))
-            self.objective = own if objective is loss.value else as_number(objective)
+            self.objectives = [(own if objective is loss.value else as_number(objective), 1.0)]
         else:
             step = weigh_step(merger, evaluation, state, strategy)
             score, anyone_idle = step.score, step.anyone_idle
@@ -85,18 +91,18 @@ class Gradients:
 
     def _scaled_for_window(self, step: WeighedStep, ranks: int) -> Tensor:
         """This rank's objective, such that the ranks' average gradient is this batch's part of the update."""
+        self.objectives = [*self.objectives[: self.batches], (step.total_objective, step.total_weight)]
         self.batches += 1
-        # A NaN in an accumulated batch spoils the whole update, so it must stay visible.
-        earlier = 0.0 * self.objective if self.batches > 1 else 0.0
-        self.objective = step.total_objective + earlier
         scale = step.weight * ranks
         if isinstance(step.loss, Sum):
             self.summed = True
         else:
             # The window's count is unknown until it closes, so its first batch's count stands in until then.
-            first, so_far = self.window or (_one_if_zero(step.total_weight), 0.0)
-            self.window = first, so_far + step.total_weight
-            scale = scale / first
+            if self.window:
+                self.window = self.window[0], self.window[1] + step.total_weight
+            else:
+                self.window = _one_if_zero(step.total_weight), step.total_weight
+            scale = scale / self.window[0]
         return step.objective * scale if isinstance(scale, Tensor) or scale != 1.0 else step.objective
 
     def _close(self) -> None:

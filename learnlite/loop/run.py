@@ -53,7 +53,7 @@ class Run:
         learn: Learner = strategy.learn
         self.learn, self.strategy, self.state, self.outer = learn, strategy, state, outer
         self.world, self.optimizers = strategy.world, learn.optimizers
-        self.events: Events = Events(callbacks, state, self.world, outer.events if outer else None)
+        self.events: Events = Events(callbacks, state, strategy, outer.events if outer else None)
         self.exits = ExitStack()  # unwinds when the run ends
         self.position = Position(learn, state)
         self.loaders = Loaders(learn, self.position, self.exits)

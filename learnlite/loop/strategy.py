@@ -85,6 +85,14 @@ class Strategy:
         """Follow any change of the trainable layers, and name the coming backward pass alike on all ranks."""
         return "a training step"
 
+    def may_skip_meeting(self) -> bool:
+        """Whether the hosts need not meet before this backward pass, if the loss gives them no reason to."""
+        return False
+
+    def name_meeting(self, event: str) -> str:
+        """What a rank waits for when the ranks agree on flags. It must be the same on all."""
+        return event
+
     def backward(self, loss: Tensor, role: Role, exchange: bool, anyone_idle: bool) -> None:
         """Add the gradients of `loss`; with `exchange`, average all so far over the ranks."""
         if role != "absent":

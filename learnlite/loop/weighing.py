@@ -24,7 +24,7 @@ class WeighedStep:
     objective: Tensor
     weight: Number  # zero for a batch that is skipped or stands in
     total_weight: Number
-    total_objective: Number
+    total_objective: Number  # times the total weight
     idle: bool
     anyone_idle: bool
 
@@ -51,25 +51,33 @@ def weigh_step(merger: Merger, evaluation: Evaluation, state: State, strategy: S
         guess = merger.guess(evaluation, state.counts)
         if guess is None:
             strategy.world.sum_numbers(_Amounts(unsure=1.0), strategy.prepare_step(), ON_HOST)
-        elif step := _weigh(guess, evaluation, state, strategy):
+        elif step := _weigh(guess, evaluation, state, strategy, certain=merger.is_torchs):
             return step
     step = _weigh(merger.settle(evaluation, state.counts), evaluation, state, strategy)
     assert step is not None
     return step
 
 
-def _weigh(loss: Mean | Sum, evaluation: Evaluation, state: State, strategy: Strategy) -> WeighedStep | None:
-    """None if another rank is unsure."""
+def _weigh(
+    loss: Mean | Sum, evaluation: Evaluation, state: State, strategy: Strategy, certain: bool = False
+) -> WeighedStep | None:
+    """None if another rank is unsure, which none can be of a `certain` loss."""
     summed = isinstance(loss, Sum)
     weight = weight_of(loss, state.n_items)
     used = 0.0 if state.skip_bwd else weight
     idle = not isinstance(used, Tensor) and used == 0
     own = as_number(loss.value)
     objective, addition = _with_changes(loss.value, evaluation.value, state.last_loss, summed)
-    changed = own if objective is loss.value else as_number(objective)
+    weighed = weighed_objective = weigh(own, weight)
+    if objective is not loss.value or state.skip_bwd:  # on a GPU, each of these numbers costs kernels
+        weighed_objective = weigh(as_number(objective), used)
     added = 0.0 if addition is None else weigh(as_number(addition), used)
-    amounts = _Amounts(0.0, float(idle), weight, used, weigh(own, weight), weigh(changed, used), added, added * added)
-    sums = _Amounts(*strategy.world.sum_numbers(amounts, strategy.prepare_step(), ON_HOST))
+    amounts = _Amounts(0.0, float(idle), weight, used, weighed, weighed_objective, added, added * added)
+    description = strategy.prepare_step()
+    if certain and strategy.may_skip_meeting():
+        sums = _Amounts(0.0, 0.0, *strategy.world.sum_numbers(amounts[ON_HOST:], description, on_host=0))
+    else:
+        sums = _Amounts(*strategy.world.sum_numbers(amounts, description, ON_HOST))
     if sums.unsure:
         return None
     total_objective = sums.objective
@@ -79,8 +87,7 @@ def _weigh(loss: Mean | Sum, evaluation: Evaluation, state: State, strategy: Str
         total_objective = total_objective - surplus * sums.added
     total, total_used = (1.0, 1.0) if summed else (sums.weight, sums.used_weight)
     score = Score(ratio(sums.loss, total), own if state.n_items else torch.nan, ratio(weight, total, 0.0), total)
-    mean_objective = ratio(total_objective, total_used, 0.0)
-    return WeighedStep(loss, score, objective, used, total_used, mean_objective, idle, bool(sums.idle))
+    return WeighedStep(loss, score, objective, used, total_used, total_objective, idle, bool(sums.idle))
 
 
 def _with_changes(merged: Tensor, own: Tensor, changed: Tensor, summed: bool) -> tuple[Tensor, Tensor | None]:

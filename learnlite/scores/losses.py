@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..base.device import keeps_numbers
@@ -65,14 +64,14 @@ def as_number(value: Any) -> Number:
 def weigh(value: Number, weight: Number) -> Number:
     """`value * weight`, and zero at weight zero even if the value is NaN."""
     if isinstance(weight, Tensor):
-        return torch.where(weight != 0, value * weight, 0.0)
+        return (value * weight).masked_fill_(weight == 0, 0.0)
     return value * weight if weight else 0.0
 
 
 def ratio(part: Number, whole: Number, empty: float = math.nan) -> Number:
     """`part / whole`, or `empty` if the whole is zero."""
     if isinstance(whole, Tensor):
-        return torch.where(whole != 0, part / whole, empty)
+        return (part / whole).masked_fill_(whole == 0, empty)
     return part / whole if whole else empty
 
 

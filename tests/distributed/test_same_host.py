@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 
 from learnlite import launch
 from learnlite.distributed.comm.same_host import SLOT_BYTES
+from learnlite.distributed.comm.transport import DIRECT_BYTES
 from learnlite.distributed.comm.world import joined
 from learnlite.distributed.launch.threads import is_default
 from tests.support import On, close, items, learner, plain_loop, weights
@@ -17,7 +18,7 @@ from tests.support import On, close, items, learner, plain_loop, weights
 @pytest.mark.parametrize("shared", [True, False])
 def test_collectives(ranks, shared):
     def part(rank):
-        return torch.randn(SLOT_BYTES // 3, generator=torch.Generator().manual_seed(rank))
+        return torch.randn(DIRECT_BYTES // 3, generator=torch.Generator().manual_seed(rank))
 
     def job(rank):
         with joined(torch.device("cpu"), shared) as world:
@@ -25,6 +26,7 @@ def test_collectives(ranks, shared):
             assert world.gather("x" * 100 * rank) == ["x" * 100 * each for each in range(ranks)]
             assert world.broadcast(rank, source=1) == 1 and world.local_rank == rank
             assert world.sum(torch.ones(2, 3, dtype=torch.bool).t()).tolist() == [[ranks] * 2] * 3
+            assert world.transport.add(torch.ones(2), flag=rank == 1) and not world.transport.add(torch.ones(2))
             return type(world.transport).__name__, world.sum(part(rank))
 
     before = set(os.listdir("/dev/shm"))
@@ -38,23 +40,23 @@ def test_collectives(ranks, shared):
 
 
 @pytest.mark.parametrize("short", [False, True])
-def test_many_buckets_through_the_hook_or_gloo_when_memory_is_short(short):
+def test_many_buckets_through_shared_memory_or_gloo_when_memory_is_short(short):
     def wide():
         torch.manual_seed(0)
         return nn.Sequential(nn.Linear(4, 400), nn.Tanh(), nn.Linear(400, 400), nn.Tanh(), nn.Linear(400, 3)).double()
 
     def job():
-        limits, hooks = resource.getrlimit(resource.RLIMIT_FSIZE), []
+        limits, kinds = resource.getrlimit(resource.RLIMIT_FSIZE), []
         resource.setrlimit(resource.RLIMIT_FSIZE, (SLOT_BYTES if short else limits[0], limits[1]))
-        look = On(epoch_end=lambda learn, _: hooks.extend(hook.__name__ for hook, _ in learn.model._comm_hooks))
+        look = On(epoch_end=lambda learn, _: kinds.append(type(learn.world.transport).__name__))
         learn = learner(model=wide(), callbacks=[look]).to_distributed(bucket_cap_mb=0.01, find_unused_parameters=True)
         learn.fit(1, 0.01)
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        return weights(learn.model), hooks
+        return weights(learn.model), kinds
 
-    for trained, hooks in launch(job, 3):
+    for trained, kinds in launch(job, 3):
         close(trained, plain_loop(DataLoader(items(23), 12), wide(), lr=0.01)[0])
-        assert hooks == ["average_through_transport"] * (not short)
+        assert kinds == ["Transport" if short else "SameHost"]
 
 
 def test_a_thread_count_of_the_users_is_kept():

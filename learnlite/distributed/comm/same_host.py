@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ...base.world import World
-from .transport import INLINE_BYTES, Combine, Payload, RankFailure, Transport, as_tensor, pack, unpack
+from .transport import INLINE_BYTES, Combine, Payload, RankFailure, Transport, as_tensor, copy_scaled, pack, unpack
 
 SLOT_BYTES = 2**20
 """Tensors pass through in pieces of this size, which stay in the cache. Each rank has two slots."""
@@ -82,14 +82,11 @@ class SameHost(Transport):
             if self.rank != source:
                 piece.copy_(slot)
 
-    def add(self, flat: Tensor, scale: float = 1.0) -> None:
+    def add(self, flat: Tensor, scale: float = 1.0, flag: bool = False) -> bool:
         for piece in _pieces(flat):
             slots = self._next_slots(piece)
-            if scale == 1:
-                slots[self.rank].copy_(piece)
-            else:
-                torch.mul(piece, scale, out=slots[self.rank])
-            self._meet(flat)
+            copy_scaled(slots[self.rank], piece, scale)
+            flag = self._meet(flat, flag)
             if self.size == 2 or piece.nbytes <= 2**15:
                 add_up(slots, piece)
                 continue
@@ -98,6 +95,10 @@ class SameHost(Transport):
             add_up([slot[own] for slot in slots], slots[0][own])
             self._meet(flat)
             piece.copy_(slots[0])
+        return flag
+
+    def start_adding(self, flat: Tensor, scale: float) -> None:
+        self.add(flat, scale)
 
     def all_gather(self, rows: Tensor, own: Tensor) -> None:
         for piece, columns in zip(_pieces(own), rows.split(SLOT_BYTES // own.itemsize, 1)):
@@ -139,11 +140,14 @@ class SameHost(Transport):
             self.views[key] = self.slots[self.turn, :, : piece.nbytes].view(piece.dtype).unbind()
         return self.views[key]
 
-    def _meet(self, flat: Tensor) -> None:
-        frames = self.swap(pack("an exchange of tensors", flat.nbytes.to_bytes(8)))
-        if frames.count(frames[0]) < self.size:
+    def _meet(self, flat: Tensor, flag: bool = False) -> bool:
+        """Wait for the other ranks, and say whether any has set `flag`."""
+        plain, flagged = (pack("an exchange of tensors", flat.nbytes.to_bytes(8) + mark) for mark in (b"", b"!"))
+        frames = self.swap(flagged if flag else plain)
+        if frames.count(plain) + frames.count(flagged) < self.size:
             unpack(frames)
             raise RuntimeError("The ranks tried to exchange tensors of different sizes.")
+        return flagged in frames
 
     def _wait(self, rank: int, poller: "select.poll") -> None:
         began = perf_counter()

@@ -12,6 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 INLINE_BYTES = 152
+DIRECT_BYTES = 2**22
+SUM_TAG = 1
 _FRAME = struct.Struct(f"<96sq{INLINE_BYTES}s")
 _OUT_OF_STEP = "\x01"  # what a set of ranks waits for, once two of them are found to disagree
 
@@ -70,7 +72,8 @@ class Transport:
         self.paired = 2 * self.size - 2 ** self.size.bit_length()  # so that a power of two is left
         self.partners = _partners(self.rank, self.size, self.paired)
         self.outgoing, self.incoming = bytearray(_FRAME.size), bytearray(_FRAME.size)
-        self.frame_tensors = [as_tensor(self.outgoing)], [as_tensor(self.incoming)]
+        self.frame_tensors = as_tensor(self.outgoing), as_tensor(self.incoming)
+        self.scratch = torch.empty(2, DIRECT_BYTES + 16, dtype=torch.uint8, device="cpu")
 
     def reduce(self, what: str, payload: Payload, combine: Combine) -> Payload:
         """All ranks' payloads combined in rank order, the same on each, provided that all wait for `what`."""
@@ -93,9 +96,32 @@ class Transport:
         """Overwrite a flat tensor with that of `source`."""
         dist.broadcast(flat, source, self.group)
 
-    def add(self, flat: Tensor, scale: float = 1.0) -> None:
-        """Overwrite a flat tensor with the sum over ranks of `scale` times it."""
-        dist.all_reduce(flat if scale == 1 else flat.mul_(scale), group=self.group)
+    def add(self, flat: Tensor, scale: float = 1.0, flag: bool = False) -> bool:
+        """Overwrite a flat tensor with the sum over ranks of `scale` times it. Say if any rank's `flag` is set.
+
+        The first values go straight from rank to rank, with the flag. Gloo's own sum is quicker only for more.
+        """
+        count = DIRECT_BYTES // flat.itemsize // max(1, self.size.bit_length() - 1)
+        head, rest = flat[:count], flat[count:]
+        pending = self.start_adding(rest, scale) if len(rest) else None
+        both = self.scratch[:, : head.nbytes + flat.itemsize].unbind()
+        own, theirs = (each.view(flat.dtype) for each in both)
+        copy_scaled(own[:-1], head, scale)
+        own[-1] = flag
+        for peer in self.partners:
+            self._send_and_receive(peer, both[0], both[1], SUM_TAG)
+            own.add_(theirs)
+        if self.rank < self.paired:  # the even rank of a pair has the sum
+            self._send_and_receive(self.rank ^ 1, both[0], both[1], SUM_TAG)
+            own = theirs if self.rank % 2 else own
+        head.copy_(own[:-1])
+        if pending:
+            pending.wait()
+        return bool(own[-1])
+
+    def start_adding(self, flat: Tensor, scale: float) -> dist.Work | None:
+        """The same in the background, where a transport can do that: wait for the result, if there is one."""
+        return dist.all_reduce(flat if scale == 1 else flat.mul_(scale), group=self.group, async_op=True)
 
     def all_gather(self, rows: Tensor, own: Tensor) -> None:
         """Fill row `r` of `rows` with the flat `own` of rank `r`."""
@@ -135,12 +161,15 @@ class Transport:
         self._trade(self.rank + 1, what, payload)
         return what, payload
 
+    def _send_and_receive(self, peer: int, outgoing: Tensor, incoming: Tensor, tag: int = 0) -> None:
+        receiving = self.group.recv([incoming], peer, tag)
+        self.group.send([outgoing], peer, tag).wait()
+        receiving.wait()
+
     def _trade(self, peer: int, what: str, payload: Payload) -> tuple[bool, Payload]:
         """Whether `peer` waits for the same thing, and its payload. One too long for the frame follows it."""
         self.outgoing[:] = pack(what, payload)
-        receiving = self.group.recv(self.frame_tensors[1], peer, 0)
-        self.group.send(self.frame_tensors[0], peer, 0).wait()
-        receiving.wait()
+        self._send_and_receive(peer, *self.frame_tensors)
         their_what, length, head = _FRAME.unpack(self.incoming)
         theirs, pending = head[:length], []
         if length > INLINE_BYTES:
@@ -160,6 +189,14 @@ def _partners(rank: int, size: int, paired: int) -> list[int]:
     if rank not in going_on:
         return first
     return first + [going_on[going_on.index(rank) ^ (1 << bit)] for bit in range(size.bit_length() - 1)]
+
+
+def copy_scaled(target: Tensor, source: Tensor, scale: float) -> None:
+    """Whole numbers take no scale."""
+    if scale == 1:
+        target.copy_(source)
+    else:
+        torch.mul(source, scale, out=target)
 
 
 def as_tensor(buffer: bytearray) -> Tensor:

@@ -8,7 +8,7 @@ import traceback
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from itertools import chain, pairwise
 from operator import add, or_
 from typing import Any, TypeVar
@@ -115,12 +115,11 @@ class GroupWorld(World):
 
     def sum_numbers(self, amounts: Sequence[Number], what: str, on_host: int = 1) -> Sequence[Number]:
         floats: Any = amounts[:on_host] if self.keeps_numbers_on_device else amounts
-        totals: list[Number] = list(array("d", self._reduce(array("d", floats).tobytes(), what, _add_floats)))
+        totals: list[Number] = []
+        if floats:
+            totals += array("d", self._reduce(array("d", floats).tobytes(), what, _add_floats))
         if len(totals) < len(amounts):
-            rest = [
-                x if isinstance(x, Tensor) else torch.full((), x, dtype=torch.float64, device=self.device)
-                for x in amounts[on_host:]
-            ]
+            rest = [x if isinstance(x, Tensor) else _on_device(float(x), self.device) for x in amounts[on_host:]]
             totals += self.add(torch.stack(rest)).unbind()
         return totals
 
@@ -186,6 +185,12 @@ class GroupWorld(World):
     def _reduce(self, payload: bytes, what: str, combine: Combine) -> Payload:
         self._begin(what)
         return self.transport.reduce(what, payload, combine)
+
+
+@lru_cache(maxsize=16)
+def _on_device(number: float, device: torch.device) -> Tensor:
+    """Most of these numbers are the same at each step, and each would cost a kernel."""
+    return torch.full((), number, dtype=torch.float64, device=device)
 
 
 def _bit_field(bits: int) -> bytes:

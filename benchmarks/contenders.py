@@ -49,7 +49,7 @@ def floor(work, model, data, device):
     loop(model.to(device), batches, AdamW(model.parameters(), fused=True), device)
 
 
-def learnlite(work, model, data, device, compiled=False, **options):
+def learnlite(work, model, data, device, compiled=False, callbacks=(), **options):
     with TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
         bunch = DataBunch(loader(work, data))
         learn = Learner(bunch, model, loss_func=F.cross_entropy, path=folder, device=device)
@@ -59,11 +59,11 @@ def learnlite(work, model, data, device, compiled=False, **options):
             learn.to_distributed(**options)
         else:
             learn.callbacks.append(DistributedRecorder(learn))
-        learn.fit(1)
+        learn.fit(1, callbacks=callbacks)
 
 
-def learnlite_gloo(*arguments):
-    learnlite(*arguments, shared_memory=False)
+def learnlite_gloo(*arguments, **options):
+    learnlite(*arguments, shared_memory=False, **options)
 
 
 def learnlite_compiled(*arguments):

@@ -1,4 +1,4 @@
-"""Models and data to time. The last three have hand-written datasets, and took no part in the tuning."""
+"""Models and data to time. The last four have hand-written datasets."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -85,6 +85,25 @@ def normed_cnn():
     return nn.Sequential(*(layer for block in blocks for layer in block), nn.Flatten(), nn.Linear(1024, 10))
 
 
+class Tabular(nn.Module):
+    """A row has 4 categories, then 12 numbers."""
+
+    def __init__(self):
+        super().__init__()
+        self.embeddings = nn.ModuleList(nn.Embedding(100, 8) for _ in range(4))
+        blocks = [(nn.Linear(a, b), nn.ReLU(), nn.BatchNorm1d(b)) for a, b in pairwise((44, 200, 100))]
+        self.layers = nn.Sequential(*(layer for block in blocks for layer in block), nn.Linear(100, 10))
+
+    def forward(self, rows):
+        categories = [embedding(column) for embedding, column in zip(self.embeddings, rows[:, :4].long().T)]
+        return self.layers(torch.cat([*categories, rows[:, 4:]], 1))
+
+
+def table(n):
+    rows = np.random.default_rng(0).uniform(0, 100, (n, 16)).astype(np.float32)
+    return Made(n, lambda i: torch.from_numpy(rows[i]))
+
+
 PICTURE = np.random.default_rng(0).integers(256, size=(3, 40, 40), dtype=np.uint8)
 
 
@@ -95,14 +114,15 @@ def crop(_):
 
 WORKLOADS = {
     "small-mlp": Workload(lambda: mlp(784, 128, 10), noise(784), 64, 300),
-    "large-mlp": Workload(lambda: mlp(1024, 2048, 2048, 10), noise(1024), 64, 20),
+    "large-mlp": Workload(lambda: mlp(1024, 2048, 2048, 10), noise(1024), 64, 30),
     "transformer": Workload(
-        Encoder, lambda n: TensorDataset(torch.randint(4096, (n, 32)), torch.randint(10, (n,))), 16, 20
+        Encoder, lambda n: TensorDataset(torch.randint(4096, (n, 32)), torch.randint(10, (n,))), 16, 30
     ),
-    "cnn": Workload(cnn, noise(1, 28, 28), 32, 20),
+    "cnn": Workload(cnn, noise(1, 28, 28), 32, 30),
     "lstm": Workload(Reader, lambda n: Made(n, lambda i: torch.randint(2000, (8 + i % 24,))), 32, 60, pad),
     "recommender": Workload(
         recommender, lambda n: Made(n, lambda i: torch.tensor([i % 997, i * 7 % 20_000])), 128, 100
     ),
+    "tabular": Workload(Tabular, table, 64, 200),
     "batchnorm-cnn": Workload(normed_cnn, lambda n: Made(n, crop), 32, 80),
 }

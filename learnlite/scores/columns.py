@@ -26,6 +26,7 @@ class Columns:
     def __init__(self, learn: "Learner") -> None:
         self.learn = learn
         self.keys: dict[int, list[str]] = {}  # by the id of a metric; empty for one number
+        self.keys_on_set: dict[tuple[str | None, int], list[str]] = {}  # sets may hold different classes
 
     def of_sets(self, sets: Iterable[str]) -> dict[str, bool | None]:
         """Each column of a validation on these sets, and whether its metric says that higher is better."""
@@ -33,7 +34,7 @@ class Columns:
         for name in sets:
             prefix = f"{name}_" if name else ""
             columns.append((f"{prefix}loss", None))
-            columns += [(prefix + metric, higher) for metric, higher in self._of_one_set()]
+            columns += [(prefix + metric, higher) for metric, higher in self._of_one_set(name)]
         names = score_names(name for name, _ in columns[1:])
         return dict(zip(names, (higher for _, higher in columns)))
 
@@ -52,15 +53,15 @@ class Columns:
             require_one_number(f"{metric_name(metric)}[{key!r}]", value)
         if not entries:
             require_one_number(metric_name(metric), result)
-        self.keys[id(metric)] = list(map(str, entries))
+        self.keys[id(metric)] = self.keys_on_set[self.learn.state.valid_set, id(metric)] = list(map(str, entries))
         return list(entries.values()) or [result]
 
-    def _of_one_set(self) -> Iterator[tuple[str, bool | None]]:
+    def _of_one_set(self, name: str) -> Iterator[tuple[str, bool | None]]:
         metrics = listed_metrics(self.learn)
         given: Sequence[str] = list(self.learn.metrics) if isinstance(self.learn.metrics, Mapping) else ()
         for place, metric in enumerate(metrics):
             parts = members(metric)
-            keys = self.keys.get(id(metric), list(parts))
+            keys = self.keys_on_set.get((name, id(metric)), self.keys.get(id(metric), list(parts)))
             if not keys:
                 yield str(given[place]) if given else metric_name(metric), _declared_direction(metric)
             for key in keys:

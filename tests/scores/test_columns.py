@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.data import DataLoader
 from torchmetrics import MetricCollection
 from torchmetrics.classification import MulticlassAccuracy, MulticlassF1Score, MulticlassHammingDistance
 
@@ -92,3 +93,15 @@ def test_keys_that_depend_on_the_batch_are_refused():
 
     with pytest.raises(ValueError, match="wrap the function in WholeSet"):
         learner(valid=20, bs=2, metrics=by_class).validate()
+
+
+def test_each_set_has_the_keys_that_the_metric_gave_on_it():
+    def of_classes(*classes):
+        return DataLoader([(x, y) for x, y in items(20) if y in classes], 4)
+
+    per_class = WholeSet(lambda _, target: {f"class{c}": c for c in target.unique().tolist()})
+    learn = learner(valid={"a": of_classes(0, 1), "b": of_classes(1, 2)}, metrics=[per_class])
+    learn.fit(1)
+    scores = dict(zip(learn.recorder.score_names[1:], learn.recorder.metrics[0]))
+    del scores["b_loss"]
+    assert scores == {"a_class0": 0, "a_class1": 1, "b_class1": 1, "b_class2": 2}

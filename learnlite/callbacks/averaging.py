@@ -35,11 +35,12 @@ class EMA(Callback):
         self.decay = decay
         self._training_weights: dict[str, Tensor] | None = None  # while the model holds the average
         self._validation: State | None = None  # the one for which it does
+        self._averages: dict[str, Tensor] = {}  # of what has been trainable at some update
         self.reset()
 
     def reset(self) -> None:
         """Forget the average. The next update starts a new one."""
-        self._averages: dict[str, Tensor] = {}  # of what has been trainable at some update
+        self._averages.clear()  # in place, as the dict that a rank was sent also goes back to its caller
         self._started: list[int] = []  # the turns that have updated
         self._left: dict[str, str] = {}  # fingerprints of the weights at the end of the latest fit
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader
 
-from learnlite import EMA, RankFailure, launch
+from learnlite import EMA, RankFailure, SaveBest, launch
 from learnlite.distributed.sharded.units import choose_units, owned_parameters
 from tests.sharded.cases import ADAMW, Block, Tower, tower
 from tests.support import On, close, items, plain_loop, raising, weights
@@ -192,3 +192,10 @@ def test_a_tied_weight_belongs_to_the_one_unit_that_has_all_its_uses():
     tied = model.blocks[1].up.weight = model.blocks[0].up.weight
     owned = list(owned_parameters(model, choose_units(model, [Block])))
     assert [tied in set(each) for each in owned] == [False, False, False, False, True]
+
+
+@pytest.mark.filterwarnings("error:.*cannot be sent back")
+def test_a_fit_that_ends_on_its_best_average_comes_back_whole():
+    learn = tower(2, callbacks=[EMA(0.6)]).to_distributed(nprocs=2, shard=True)
+    learn.fit(1, 0.02, callbacks=SaveBest(load_at_end=True))
+    close(learn.to_local().validate()[0], learn.recorder.val_losses[0])

@@ -1,6 +1,7 @@
 """Mistakes in metrics and monitored scores that a fit's first batch can show, long before its first validation."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from difflib import get_close_matches
 from typing import TYPE_CHECKING
 
 from ..scores.columns import listed_metrics
@@ -24,8 +25,19 @@ def check_first_batch(run: "Run", loss: Evaluation) -> None:
     if in_doubt and not keys_may_come and not hooks_may_log:
         prefixes = ["valid", *list(run.learn.data.valid_dls)[1:]]
         logged = [f"{prefix}_{name}" for prefix in prefixes for name in (*run.logbook.turns, *loss.entries)]
+        known = ["train_loss", *columns.of_fit(), *logged]
         for name in sorted(run.monitored):
-            require_score(name, ["train_loss", *columns.of_fit(), *logged])
+            if not _may_be_logged_later(name, prefixes, known):
+                require_score(name, known)
+
+
+def _may_be_logged_later(name: str, prefixes: Sequence[str], known: Collection[str]) -> bool:
+    """A loss may log a value in eval mode only, or for some batches. A name close to a known one is a slip."""
+    for prefix in prefixes:
+        if name.startswith(start := f"{prefix}_"):
+            others = [each.removeprefix(start) for each in known]
+            return not get_close_matches(name.removeprefix(start), others, cutoff=0.85)
+    return False
 
 
 def require_score(name: str, known: Collection[str]) -> None:

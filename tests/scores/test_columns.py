@@ -105,3 +105,13 @@ def test_each_set_has_the_keys_that_the_metric_gave_on_it():
     scores = dict(zip(learn.recorder.score_names[1:], learn.recorder.metrics[0]))
     del scores["b_loss"]
     assert scores == {"a_class0": 0, "a_class1": 1, "b_class1": 1, "b_class2": 2}
+
+
+def test_a_value_that_only_validation_logs_can_be_monitored():
+    def compute_loss(model, batch):
+        loss = F.cross_entropy(model(batch[0]), batch[1])
+        return loss if model.training else {"loss": loss, "psnr": -loss}
+
+    learn = learner(compute_loss=compute_loss)
+    learn.fit(1, callbacks=(tracker := EarlyStopping("valid_psnr")))
+    close(tracker.best, -learn.recorder.val_losses[0])

@@ -129,7 +129,8 @@ class Logbook:
             own[name].add(*entry)  # type: ignore[arg-type]
         self.entries = []
         tables = {name: np.array([series.steps, series.values, series.weights]) for name, series in own.items()}
-        ranks = self.world.gather(tables, "the logged values")
+        # One rank also merges after a failure, when its world refuses any exchange.
+        ranks = self.world.gather(tables, "the logged values") if self.world.size > 1 else [tables]
         for name in {name: None for rank in ranks for name in rank}:
             series = self.record.merged[f"log/{name}"]
             for step, value in _by_step(*np.hstack([rank[name] for rank in ranks if name in rank])):

@@ -195,3 +195,11 @@ def test_a_dict_loss_is_logged_over_the_gpus_of_to_parallel():
 def test_an_entry_that_is_no_number_is_named():
     with pytest.raises(ValueError, match=r"'logits' is shape \(4, 3\)"):
         learner(loss_func=lambda output, target: {"loss": output.sum(), "logits": output}).fit(1)
+
+
+def test_a_failed_fit_in_a_world_of_one_keeps_its_values():
+    learn = learner().to_distributed()
+    fail = On(batch_begin=lambda _, state: raising(KeyError()) if state.iteration == 2 else log("one", 1))
+    with pytest.raises(KeyError):
+        learn.fit(1, callbacks=fail)
+    assert list(learn.recorder.history.logged["one"][1]) == [1, 1]

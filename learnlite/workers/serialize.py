@@ -40,7 +40,7 @@ class Serializer(cloudpickle.Pickler):
 
     def __init__(self, file: IO[bytes] | None, unparking: bool = False) -> None:
         self.file, self.buffer, self.unparking = file, io.BytesIO(), unparking
-        self.blocks: dict[tuple[int, int, int], Block] = {}
+        self.blocks: dict[tuple[int, int, int, bool], Block] = {}
         self.owners: list[Any] = []  # of the blocks: kept alive, so that no other object takes their address
         self.written = 0
         self.viewed: Counter[int] = Counter()  # by an array's id, the bytes of its views that were met
@@ -116,7 +116,7 @@ class Serializer(cloudpickle.Pickler):
         return _read_array, (block, layout, writeable)
 
     def _block(self, owner: Any, address: int, size: int, device: int, on_gpu: bool) -> Block:
-        key = device, address, size
+        key = device, address, size, on_gpu  # an array may share the memory of a parked tensor
         if key not in self.blocks:
             self.blocks[key] = self.written, size, on_gpu
             self.owners.append(owner)
@@ -225,7 +225,7 @@ def _array_behind(view: np.ndarray) -> np.ndarray:
 
 
 def _bytes_at(address: int, size: int) -> memoryview:
-    """No copy, and ten times as quick as the way through a tensor and an array."""
+    """No copy, and quicker than the way through a tensor and an array."""
     return memoryview(_ALL_MEMORY.from_address(address))[:size]
 
 

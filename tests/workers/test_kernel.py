@@ -109,6 +109,8 @@ def test_cells_definitions_work_after_local_training_and_show_live(kernel):
     kernel.run("class Mine(Exception): pass\ndef fail(): raise Mine('on purpose')")
     kernel.begin("try: launch(fail, 1)\nexcept Mine as error: print(error.__cause__)")
     assert "raise Mine('on purpose')" in "".join(content.get("text", "") for content in kernel.finish())
+    kernel.run("rows = own_share(lambda rank, size: [(Pair(*torch.ones(2, 2, 2)), torch.tensor([rank, size]))])")
+    kernel.run("assert learn.get_preds(rows)[1].tolist() == [0, 2, 1, 2]")
     (template,) = alive(kernel.process.children(recursive=True))
     used = sum(template.cpu_times()[:2])
     time.sleep(0.5)

@@ -82,6 +82,7 @@ def test_an_edited_or_reloaded_library_is_seen(install, monkeypatch):
         ("opening", "file = open(os.devnull)"),
         ("ranked", "RANK = os.environ.get('RANK')"),
     ],
+    ids=["a thread", "an open file", "the rank"],
 )
 def test_a_library_that_a_fork_would_break_is_left_to_the_ranks(install, name, text):
     library = install(name, text)

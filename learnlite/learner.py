@@ -1,31 +1,29 @@
 """`Learner`: the front door."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from fastcore.basics import listify
 from torch import nn
 from torch.optim import Optimizer
 
+from . import dispatch
 from .base.device import default_device
-from .base.swapping import swapped
 from .base.world import World
 from .callbacks.finder import LRFinder
-from .callbacks.progress import PassProgress, Progress
+from .callbacks.progress import Progress
 from .callbacks.recorder import Recorder
 from .callbacks.schedules import OneCycle
 from .checkpoint import files
 from .checkpoint.callback import Checkpoint
-from .checkpoint.frozen import note_initial_weights
 from .checkpoint.identity.job import Described
-from .data.bunch import DataBunch, Loader, Loaders, check_loader, named_loaders
-from .data.shard import Shard
+from .data.bunch import DataBunch, Loader, Loaders, check_loader
+from .dispatch import Callbacks
 from .distributed.comm.world import DEFAULT_TIMEOUT
 from .distributed.launch import group
 from .distributed.parallel import ParallelTrainer
@@ -35,18 +33,13 @@ from .history.settings import plain_hparams
 from .interpret.collect import interpret
 from .interpret.results import Interpretation
 from .loop.callback import Callback
-from .loop.events import check_callback
 from .loop.groups import Layers, LearningRate
 from .loop.optimizers import Optimizers
 from .loop.run import Run
 from .loop.state import Kind, State, start_of_fit
-from .loop.steps import ComputeLoss, Forward, OptFunc, Step, first_loss
-from .loop.strategy import Strategy
-from .workers.learners import run_learner_on_workers, unpark_learner, with_patches
+from .loop.steps import ComputeLoss, Forward, OptFunc, Step, require_loss
+from .workers.learners import note_unpatched
 from .workers.template import warm_up
-
-T = TypeVar("T")
-Callbacks = Sequence[Callback] | Callback | None
 
 
 @dataclass
@@ -203,14 +196,14 @@ class Learner:
         The name of a run, such as "run-002", goes on from that one even if the job has changed.
         """
         state = start_of_fit(epochs, steps, validate_every)
-        chosen = self._fit_callbacks(callbacks, Progress())
+        chosen = dispatch.fit_callbacks(self, callbacks, Progress())
         if resume and not any(isinstance(each, Checkpoint) for each in chosen):
             chosen.append(Checkpoint())
         wd = self.wd if wd is None else wd
         for callback in chosen:
             if isinstance(callback, Checkpoint):
                 callback.prepare(resume, lr, wd)
-        self._dispatch(partial(self._fit, state, lr, wd), chosen)
+        dispatch.fit(self, state, lr, wd, chosen)
         self.bookkeeping.fits_done += 1
 
     def fit_one_cycle(
@@ -240,8 +233,8 @@ class Learner:
     ) -> float | None:
         """Try rising rates, undo the training, and return a suggested rate. `learn.recorder.plot()` shows the curve."""
         finder = LRFinder(start_lr, end_lr, num_it, stop_div)
-        chosen = [each for each in self._fit_callbacks(finder, Progress(table=False)) if each._in_lr_find]
-        self._dispatch(partial(self._fit, State(Kind.FIT, 2**31), None, self.wd), chosen)
+        chosen = [each for each in dispatch.fit_callbacks(self, finder, Progress(table=False)) if each._in_lr_find]
+        dispatch.fit(self, State(Kind.FIT, 2**31), None, self.wd, chosen)
         return self.recorder.suggestion
 
     def validate(self, dl: Loaders | None = None, local: bool = False) -> list[float]:
@@ -249,8 +242,8 @@ class Learner:
 
         All ranks share the work and must call this; `local=True` does it all on the calling rank.
         """
-        self._require_loss()
-        return self._evaluate(Kind.VALIDATE, Run.validate, self.data.valid_dls if dl is None else dl, local)
+        require_loss(self)
+        return dispatch.validate(self, self.data.valid_dls if dl is None else dl, local)
 
     def get_preds(
         self,
@@ -268,11 +261,7 @@ class Learner:
         if dl is not None:
             check_loader(dl, "dl")
         loader = self.data.valid_dl if dl is None else dl
-        trainer = None if self.at_work else trainer_among(self.callbacks)
-        on_all_ranks = not (isinstance(trainer, DistributedTrainer) and trainer.ranks_to_start())  # else 0's come back
-        outputs, targets = self._evaluate(
-            Kind.PREDICT, lambda run, shards: run.predict(shards[""], forward, on_all_ranks), loader, local
-        )
+        outputs, targets = dispatch.predict(self, loader, forward, local)
         return activ(outputs) if activ else outputs, targets
 
     def interpret(
@@ -282,7 +271,7 @@ class Learner:
 
         `classes` are the classes' names, by default those of the dataset.
         """
-        self._require_loss()
+        require_loss(self)
         return interpret(self, dl, classes, local)
 
     def to_distributed(
@@ -390,7 +379,7 @@ class Learner:
         path = files.model_file(self, name)
         with self.optimizers.evaluating():
             write = partial(files.write_file, path, files.snapshot(self, with_opt, frozen))
-            trainer = trainer_among(self._attached())
+            trainer = trainer_among(dispatch.attached(self))
             if isinstance(trainer, DistributedTrainer) and group.num_distrib() > 1:
                 trainer.join()
                 group.once(f"save {name}", self.state.iteration if self.at_work else None, write, trainer.timeout)
@@ -405,82 +394,5 @@ class Learner:
             files.restore(self, files.read_file(path, files.strategy_of(self)), path, with_opt)
         return self
 
-    def _require_loss(self) -> None:
-        if self.loss_func is None and first_loss(self) is None:
-            raise ValueError("There is no loss. Give Learner a loss_func, such as F.cross_entropy, or a compute_loss.")
-        if isinstance(self.loss_func, type):
-            raise TypeError(
-                f"loss_func is the class {self.loss_func.__name__}; pass an instance, {self.loss_func.__name__}()."
-            )
 
-    def _fit_callbacks(self, extra: Callbacks, progress: Progress) -> list[Callback]:
-        if self.at_work:
-            raise RuntimeError("A fit cannot start inside another; callbacks may call validate and get_preds.")
-        self._require_loss()
-        if not any(p.requires_grad for p in self.model.parameters()):
-            raise ValueError("The model has no trainable parameters. If it is frozen, call learn.unfreeze().")
-        return [Recorder(self), progress, *self.callbacks, *(fn(self) for fn in self.callback_fns), *listify(extra)]
-
-    def _attached(self) -> Sequence[Callback]:
-        """The current run's callbacks, or between runs the learner's own."""
-        return self._run.events.callbacks if self._run else self.callbacks
-
-    def _fit(self, state: State, lr: LearningRate, wd: float | None, callbacks: list[Callback]) -> None:
-        with self._new_run(state, callbacks) as run:
-            note_initial_weights(run.strategy)
-            self.optimizers.configure(lr, wd)
-            run.strategy.bind_optimizers()
-            with run.active():
-                run.fit()
-
-    def _evaluate(self, kind: Kind, read: Callable[[Run, dict[str, Shard]], T], dl: Loaders | None, local: bool) -> T:
-        loaders = named_loaders(dl, "dl")
-        if not loaders:
-            raise ValueError("There is no validation loader. Pass a loader as dl, or give the DataBunch one.")
-        self.bookkeeping.passes_done += 1
-
-        def work(callbacks: list[Callback]) -> T:
-            with self._new_run(State(kind), callbacks, local) as run, run.active():
-                keep_all = kind is Kind.PREDICT
-                return read(run, {name: run.loaders.open(each, keep_all=keep_all) for name, each in loaders.items()})
-
-        # These keep the books of a fit, of which this pass is no part.
-        callbacks = [each for each in self._attached() if not isinstance(each, Recorder | Progress | Checkpoint)]
-        if not self.at_work and not self.silent:
-            callbacks.append(PassProgress())
-        if local:
-            callbacks = [each for each in callbacks if not isinstance(each, Trainer)]
-        return self._dispatch(work, callbacks)
-
-    def _dispatch(self, work: Callable[[list[Callback]], T], callbacks: list[Callback]) -> T:
-        """The one place that decides where work runs: in this process, or on ranks started for it."""
-        for callback in callbacks:
-            check_callback(callback)
-            callback.learn = self
-        callbacks = sorted(callbacks, key=lambda each: each._order)
-        trainer = trainer_among(callbacks)
-        if isinstance(trainer, DistributedTrainer) and not self.at_work and (gpus := trainer.ranks_to_start()):
-            patched = with_patches(Learner, _UNPATCHED, partial(work, callbacks))
-            return run_learner_on_workers(self, callbacks, patched, gpus, trainer.timeout)
-        if not self.at_work:
-            unpark_learner(self, callbacks, self.device)
-        return work(callbacks)
-
-    @contextmanager
-    def _new_run(self, state: State, callbacks: list[Callback], local: bool = False) -> Iterator[Run]:
-        """Choose the strategy, and make a run on it the current one for the length of a block."""
-        outer, trainer = self._run, trainer_among(callbacks)
-        with ExitStack() as stack:
-            if outer and not local:
-                strategy = outer.strategy
-            elif trainer:
-                strategy = stack.enter_context(trainer.strategy(state))
-            else:
-                strategy = outer.strategy.for_one_rank() if outer else Strategy(self, World(self.device))
-                stack.enter_context(swapped(self, "model", outer.strategy.current_model() if outer else self.model))
-            run = Run(strategy, callbacks, state, outer)
-            stack.enter_context(swapped(self, "_run", run))
-            yield run
-
-
-_UNPATCHED = dict(vars(Learner))
+note_unpatched(Learner)

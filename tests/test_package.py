@@ -14,7 +14,7 @@ from tests.support import ROOT, run, script
 
 PACKAGE = ROOT / "learnlite"
 LAYERS = ["history", "base", "data", "scores", "loop", "callbacks", "checkpoint", "distributed", "workers"]
-LAYERS += ["interpret", "learner", "check", "cli", "__main__", "__init__"]
+LAYERS += ["interpret", "dispatch", "learner", "check", "cli", "__main__", "__init__"]
 SOURCES = {path.relative_to(PACKAGE): ast.parse(path.read_text("utf-8")) for path in PACKAGE.rglob("*.py")}
 
 

@@ -2,7 +2,7 @@
 
 import math
 import signal
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -18,14 +18,12 @@ from ..base.swapping import swapped
 from ..data.batches import is_pair, spread, to_device
 from ..data.shard import Shard
 from ..scores.columns import Columns
-from ..scores.losses import Mean, Sum
 from ..scores.merging.evaluation import Evaluation
 from ..scores.merging.merger import Merger
-from ..scores.merging.results import split_outputs
-from ..scores.predictions import Predictions
-from ..scores.scoring import Score, Scorer, require_same_metrics
+from ..scores.scoring import Score, require_same_metrics
 from .callback import Callback
 from .carried import carried_state, reset_carried_state, set_carried_state
+from .evaluation import validate
 from .events import Events
 from .first_batch import check_first_batch
 from .loaders import Loaders
@@ -36,14 +34,13 @@ from .pause import training_paused
 from .position import Position
 from .record import Record
 from .state import Kind, State
-from .steps import ComputeLoss, Forward, Step, choose_step, first_loss
+from .steps import ComputeLoss, Step, choose_step, first_loss
 from .strategy import Strategy
 
 if TYPE_CHECKING:
     from ..learner import Learner
 
 NO_PAIR = "A batch must be a pair (x, y). For any other form, give Learner a compute_loss."
-NO_LABELS = "get_preds calls compute_loss. For batches without labels, pass it forward=lambda model, batch: …."
 
 
 class Run:
@@ -147,7 +144,7 @@ class Run:
         """Validate, for a new row of the table."""
         state = self.state
         if self.validating and not state.skip_validate and (shards := self.loaders.valid):
-            self.validate(shards)
+            validate(self, shards)
         else:
             self.scores = None
             state.last_metrics = [math.nan] * len(self.columns.of_fit())
@@ -161,40 +158,6 @@ class Run:
         """Complete the record up to here, and let the callbacks write it out. All ranks call this together."""
         self.logbook.merge()
         self.events.fire("on_flush")
-
-    @torch.no_grad()
-    def validate(self, shards: Mapping[str, Shard]) -> list[float]:
-        """Each set's loss and metrics, over all ranks."""
-        require_same_metrics(self.columns, self.world)
-        self.world.require_same({"the validation sets": list(shards)}, "Give every rank the same, in the same order.")
-        self._begin_pass(train=False)
-        with self.events.span("validate"):
-            scores = []
-            for place, (name, shard) in enumerate(shards.items()):
-                if place:
-                    reset_carried_state(self.learn.model)
-                self.state.valid_set = name
-                with self.logbook.validating(name if place else "valid"):
-                    scores += self._score(shard)
-            self.scores = dict(zip(self.columns.of_sets(shards), scores, strict=True))
-            values = [float(score.value) for score in scores]
-            self.state.last_metrics = list(values)
-        return values
-
-    @torch.no_grad()
-    def predict(self, shard: Shard, forward: Forward | None = None, on_all_ranks: bool = True) -> tuple[Any, Any]:
-        """All ranks' outputs and targets. Without `on_all_ranks`, only rank 0 gets them."""
-        state, predictions = self.state, Predictions()
-
-        def keep_batch() -> None:
-            self.losses.allowing_gradients(partial(self._compute_outputs, forward))
-            if not state.stand_in:
-                predictions.add(state.last_output, state.last_target, state.n_items, shard.keys)
-
-        self._begin_pass(train=False)
-        with self.events.span("validate"):
-            self.run_pass(shard, keep_batch)
-            return predictions.merge(self.world, once_each=True, on_all_ranks=on_all_ranks)
 
     def run_pass(self, shard: Shard, work: Callable[[], None], start: int = 0) -> None:
         """Put each batch into the state, and do `work` on it between the batch events."""
@@ -237,14 +200,14 @@ class Run:
             raise ValueError(NO_PAIR)
         if model_and_loss := compute_loss or losses.with_model():
             merger = losses.merger(model_and_loss, of_batch=True)
-            with self._computing():
+            with self.computing():
                 loss = merger.call(losses.whole_batch())  # model_and_loss(model, batch)
             if compute_loss:
-                self._take_outputs(loss.rest)
+                self.take_outputs(loss.rest)
         else:
-            self._run_model()
+            self.run_model()
             merger = losses.merger(losses.loss_func, of_batch=False)
-            with self._computing():
+            with self.computing():
                 loss = merger.call(losses.outputs())  # loss_func(output, target)
         state.last_loss = loss.value
         return merger, loss
@@ -287,56 +250,32 @@ class Run:
         else:
             optimizer.gradients.clear()
 
-    def _score(self, shard: Shard) -> list[Score]:
-        state, scorer = (
-            self.state,
-            Scorer(self.columns, self.world, self.losses.metric_mergers, self.losses.output_axes),
-        )
-
-        def merged_loss() -> tuple[Mean | Sum, Evaluation]:
-            merger, evaluation = self.forward()
-            return merger.merged(evaluation), evaluation
-
-        def score_batch() -> None:
-            loss, evaluation = self.losses.allowing_gradients(merged_loss)
-            self.logbook.add_all(evaluation.entries)
-            with swapped(self.world, "standing_in", state.stand_in):
-                scorer.add(loss, evaluation, state.last_output, state.last_target, state.n_items, shard.keys)
-
-        self.run_pass(shard, score_batch)
-        return scorer.merge()
-
-    def _run_model(self) -> None:
-        with self._computing():
+    def run_model(self) -> None:
+        """Call the model on the batch's input."""
+        with self.computing():
             self.state.last_output = self.learn.model(*spread(self.state.last_input))
         self.events.fire("on_loss_begin")
 
-    def _take_outputs(self, returned: Sequence[Any]) -> None:
+    def take_outputs(self, returned: Sequence[Any]) -> None:
         """Put into the state what a `compute_loss` has returned after its loss."""
         if len(returned) not in (0, 2):
             raise ValueError("compute_loss must return the loss, or (loss, output, target).")
         self.state.last_output, self.state.last_target = returned or (None, self.state.last_target)
         self.events.fire("on_loss_begin")
 
-    def _compute_outputs(self, forward: Forward | None) -> None:
-        """As `forward`, for a prediction, which has no use for the loss."""
-        if forward:
-            with self._computing():
-                self.state.last_output = self.strategy.call(forward, self.losses.whole_batch().content)
-            self.events.fire("on_loss_begin")
-        elif compute_loss := first_loss(self.learn):
-            batch = self.losses.whole_batch().content
-            try:
-                with self._computing():
-                    _, outputs = split_outputs(self.strategy.call(compute_loss, batch), batch)
-            except Exception as error:
-                error.add_note(NO_LABELS)
-                raise
-            self._take_outputs(outputs)
-        elif self.batch_form or len(spread(self.state.last_input)) <= 2:
-            self._run_model()
-        else:
-            raise ValueError("This batch is no pair (x, y), so pass get_preds forward=lambda model, batch: ….")
+    def begin_pass(self, train: bool) -> None:
+        """Set the model's mode, clear its carried state, and seed this rank's generators."""
+        learn = self.learn
+        self.state.train = train
+        occasion = 0 if self.state.kind is Kind.FIT else learn.bookkeeping.passes_done
+        seed_all(derive_seed(learn.seed, learn.epochs_seen, occasion, train, self.world.rank))
+        learn.model.train(train)
+        reset_carried_state(learn.model)
+
+    def computing(self) -> AbstractContextManager[object]:
+        """Held around each call of the model or the loss."""
+        plain = not (self.learn.amp_dtype or self.state.stand_in)
+        return self.strategy.forward_pass() if plain else self._autocast_and_stand_in()
 
     def _train_on_batch(self, step: Step) -> None:
         self.state.batch_loss = None
@@ -355,15 +294,6 @@ class Run:
         state.n_items, state.stand_in = n_items, n_items == 0
         state.skip_bwd = state.skip_step = state.skip_zero = False
 
-    def _begin_pass(self, train: bool) -> None:
-        """Set the model's mode, clear its carried state, and seed this rank's generators."""
-        learn = self.learn
-        self.state.train = train
-        occasion = 0 if self.state.kind is Kind.FIT else learn.bookkeeping.passes_done
-        seed_all(derive_seed(learn.seed, learn.epochs_seen, occasion, train, self.world.rank))
-        learn.model.train(train)
-        reset_carried_state(learn.model)
-
     def _begin_epoch(self) -> None:
         """An epoch that a checkpoint interrupted begins a second time, which must leave no trace."""
         flags, self.position.interrupted_flags = self.position.interrupted_flags, None
@@ -371,7 +301,7 @@ class Run:
         self.state.stop_epoch = False
         self.position.require_progress(resumed=flags is not None)
         with nullcontext() if flags is None else undone(self):
-            self._begin_pass(train=True)
+            self.begin_pass(train=True)
             self.events.fire("on_epoch_begin")
         if flags is not None:
             self.logbook.entries.clear()
@@ -387,10 +317,6 @@ class Run:
             reset_carried_state(self.strategy.model)
             seed_all(derive_seed(self.learn.seed, self.state.iteration, self.world.rank))
             load_parts([part for part in parts_of(self) if not part.bookkeeping], saved)
-
-    def _computing(self) -> AbstractContextManager[object]:
-        plain = not (self.learn.amp_dtype or self.state.stand_in)
-        return self.strategy.forward_pass() if plain else self._autocast_and_stand_in()
 
     @contextmanager
     def _autocast_and_stand_in(self) -> Iterator[None]:

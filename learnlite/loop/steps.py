@@ -130,3 +130,12 @@ def first_loss(learn: "Learner") -> ComputeLoss | None:
     if learn.compute_loss is None and isinstance(learn.step, Alternating):
         return learn.step.turns[0].compute_loss
     return learn.compute_loss
+
+
+def require_loss(learn: "Learner") -> None:
+    """Refuse a learner that has no loss to call."""
+    if learn.loss_func is None and first_loss(learn) is None:
+        raise ValueError("There is no loss. Give Learner a loss_func, such as F.cross_entropy, or a compute_loss.")
+    if isinstance(learn.loss_func, type):
+        name = learn.loss_func.__name__
+        raise TypeError(f"loss_func is the class {name}; pass an instance, {name}().")

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ..learner import Learner
 
 T = TypeVar("T")
+_unpatched: dict[type, dict[str, object]] = {}
 
 
 def run_learner_on_workers(
@@ -24,6 +25,7 @@ def run_learner_on_workers(
 ) -> T:
     """Rank 0's result of `work`. The learner, its callbacks and its samplers are written back; its data is not."""
     roots, fixed = _state_of(learn, callbacks)
+    work = _with_patches(work)
     named = {"learn": learn, **{type(each).__name__: each for each in callbacks}, "The call": work}
     home = next((p.device for p in learn.model.parameters()), CPU)
     try:
@@ -48,10 +50,16 @@ def _state_of(learn: "Learner", callbacks: Sequence[Callback]) -> tuple[list[Any
     return [learn, *callbacks, *samplers], fixed
 
 
-def with_patches(kind: type, unpatched: dict[str, object], work: Callable[[], T]) -> Callable[[], T]:
-    """Ranks import `kind` afresh, so `work` must bring the methods that `fastcore.patch` has added since."""
-    patches = {name: value for name, value in vars(kind).items() if value is not unpatched.get(name)}
-    return partial(_patch_then, kind, patches, work)
+def note_unpatched(kind: type) -> None:
+    """Ranks import `kind` afresh, so their work must bring the methods that `fastcore.patch` adds from now on."""
+    _unpatched[kind] = dict(vars(kind))
+
+
+def _with_patches(work: Callable[[], T]) -> Callable[[], T]:
+    for kind, unpatched in _unpatched.items():
+        patches = {name: value for name, value in vars(kind).items() if value is not unpatched.get(name)}
+        work = partial(_patch_then, kind, patches, work)
+    return work
 
 
 def _patch_then(kind: type, patches: dict[str, object], work: Callable[[], T]) -> T:

@@ -47,7 +47,7 @@ def test_a_term_may_be_named_after_a_score():
 
 
 def test_a_term_that_some_ranks_lack_is_logged_as_by_one_process():
-    def job(reduction, bs):
+    def job(reduction, ranks):
         def compute_loss(model, batch):
             output, target = model(batch[0]), batch[1]
             terms = {"ce": F.cross_entropy(output, target, reduction=reduction)}
@@ -55,10 +55,12 @@ def test_a_term_that_some_ranks_lack_is_logged_as_by_one_process():
                 terms["rare"] = getattr(output[rare].square(), reduction)()
             return terms
 
-        learn = learner(24, 24, bs=bs, compute_loss=compute_loss).to_distributed()
+        learn = learner(24, 24, bs=4 // ranks, compute_loss=compute_loss)
+        if ranks > 1:
+            learn.to_distributed()
         learn.fit(1, 0.1)
         return [value for name in ("rare", "valid_rare") for value in learn.recorder.history.logged[name][1]]
 
     ranks = launch(lambda: [job(reduction, 2) for reduction in ("mean", "sum")], 2)[0]
     for reduction, values in zip(("mean", "sum"), ranks):
-        close(values, job(reduction, 4))
+        close(values, job(reduction, 1))

@@ -88,6 +88,8 @@ class Losses:
                 subject.with_logits = bool(self.run.learn.metrics)
                 subject.model = self.run.strategy.current_model()
             merger = self._mergers[key] = Merger(subject, self.run.world)
+            if twin := self._mergers.get((*key[:2], True, True)):
+                merger.settlement.in_training = twin.settlement
         merger.subject.fn = fn
         return merger
 

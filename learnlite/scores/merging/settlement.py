@@ -28,6 +28,7 @@ class Settlement:
         self.situation: Situation = frozenset()
         self.formula: Formula | None = None
         self.calls = 0
+        self.in_training: Settlement | None = None  # of the same loss, if this one is for validation
         self.functions: set[str] | None = None  # that the loss has called on this rank
         self.has_entries = False  # of a dict, which need the merged numbers
         self.entry_names: list[str] = []  # that any rank has had, alike on all
@@ -129,7 +130,9 @@ class Settlement:
         """A batch of one class can hide that a loss compares items. So the check recurs, ever more rarely."""
         if self.formula is None or self.calls.bit_count() != 1 or self.calls == 1:
             return False
-        return not self.formula.settled or self.calls in RECHECKS
+        twin = self.in_training
+        settled_there = twin and twin.formula and twin.formula.settled and twin.situation == self.situation
+        return not (self.formula.settled or settled_there) or self.calls in RECHECKS
 
     def _evaluate(self, formula: Formula, evaluation: Evaluation, parts: list[Part], doubt: bool) -> Mean | Sum | None:
         """None if a rank has a `doubt` that the formula serves, or if the whole batch takes another branch."""

@@ -52,10 +52,7 @@ def _remembers(subject: Subject, rehearsal: Rehearsal, one: Callable[[], Any], o
     model = Snapshot([subject.model])
     buffers = [] if subject.model is None else [(b, b.clone()) for b in subject.model.buffers()]
 
-    def after(earlier: Callable[[], Any]) -> float:
-        rehearsal.snapshot.restore_generators()
-        for batch in other(), earlier():
-            subject.rehearse(batch, Tracer())
+    def loss_of_other() -> float:
         model.restore()
         for buffer, values in buffers:
             buffer.copy_(values)
@@ -63,10 +60,17 @@ def _remembers(subject: Subject, rehearsal: Rehearsal, one: Callable[[], Any], o
         seed_all(0)
         return float(subject.rehearse(other(), Tracer()))
 
+    def before_and_after(earlier: Callable[[], Any]) -> tuple[float, float]:
+        before = loss_of_other()
+        subject.rehearse(earlier(), Tracer())
+        return before, loss_of_other()
+
+    def after(earlier: Callable[[], Any]) -> float:
+        return rehearsal.run(lambda: before_and_after(earlier), whole=True)[1]
+
     def differ(a: float, b: float) -> bool:
         return math.isfinite(a + b) and not math.isclose(a, b, rel_tol=rehearsal.tolerance / 10)
 
-    first = rehearsal.run(lambda: after(one), whole=True)
-    if not differ(first, rehearsal.run(lambda: after(other), whole=True)):
-        return False
-    return not differ(first, rehearsal.run(lambda: after(one), whole=True))  # or else it is noise
+    before, first = rehearsal.run(lambda: before_and_after(one), whole=True)
+    # Most losses end at the first test. A count of the calls passes that, and noise the second too.
+    return differ(before, first) and differ(first, after(other)) and not differ(first, after(one))

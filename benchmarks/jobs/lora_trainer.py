@@ -15,6 +15,15 @@ torch.manual_seed(0)
 adapters = LoraConfig(r=8, lora_alpha=16, target_modules=["c_attn"], fan_in_fan_out=True, task_type="CAUSAL_LM")
 model = get_peft_model(AutoModelForCausalLM.from_pretrained(BASE, use_cache=False), adapters)
 
+
+class WithAccuracy(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        loss, output = super().compute_loss(model, inputs, True, num_items_in_batch)
+        accuracies.append((output.logits[:, :-1].argmax(-1) == inputs["labels"][:, 1:]).float().mean())
+        return (loss, output) if return_outputs else loss
+
+
+accuracies = []
 arguments = TrainingArguments(
     "lora",
     use_cpu=True,
@@ -34,6 +43,6 @@ arguments = TrainingArguments(
     load_best_model_at_end=True,
     report_to="none",
 )
-trainer = Trainer(model, arguments, train_dataset=rows[:-16], eval_dataset=rows[-16:])
+trainer = WithAccuracy(model, arguments, train_dataset=rows[:-16], eval_dataset=rows[-16:])
 trainer.train()
 trainer.save_model("lora/adapter")

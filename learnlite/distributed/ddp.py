@@ -10,13 +10,13 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..base import torch_private as private
 from ..base.swapping import swapped
 from ..loop.managed import ManagedOptimizer
 from ..loop.strategy import Role, Strategy, add_gradients
+from .comm.buckets import Buckets, average_through_transport
 from .comm.same_host import SameHost
 from .comm.world import GroupWorld
 from .idle import without_trace
@@ -71,11 +71,8 @@ class DistributedStrategy(Strategy):
         self.role: Role = "full"  # in the latest backward pass
         self.can_slice = self.may_slice = False  # in this fit, and from the next update on
         self.sliced: SlicedAdam | None = None
-        self.unused: list[Tensor] = []  # the parameters that this rank's backward pass has not reached
-        self.anyone_has_unused: bool | None = None  # None unless the last bucket has brought the answer
-        self.sending: list[dist.Work] = []  # the earlier buckets
+        self.buckets = Buckets(world.transport)  # its flag says that a rank has unused parameters
         self.in_step = False  # the ranks have met after the latest backward pass, and none is idle
-        self.hook_error: Exception | None = None
         self.buffer_owners: list[nn.Module] = []
 
     def bind_optimizers(self) -> None:
@@ -183,19 +180,20 @@ class DistributedStrategy(Strategy):
         """After backward, average whatever gradients have not been yet."""
         if self.norms:  # a rank that still waits for a layer's gradient must get an error, not a bucket
             self.world.barrier("the end of backward")
-        self.unused = unused = [p for p in self.synced if p.grad is None]
+        unused = [p for p in self.synced if p.grad is None]
         if not overlap:
             self._arm()
+        self.buckets.flag = bool(unused)
         waiting = unused if overlap else self.synced  # the reducer waits to hear from every parameter
         if waiting:
             torch.autograd.backward(waiting, [self._zeros(p) for p in waiting])
-        if self.hook_error:
-            raise self.hook_error
+        if self.buckets.error:
+            raise self.buckets.error
         for p in self.outside:
             if p.grad is not None:
                 p.grad = self.world.add(p.grad.flatten(), 1 / self.world.size).view_as(p)
         self._drop_unused(unused)
-        self.unused, self.in_step = [], True
+        self.in_step = True
 
     def _try_slicing(self) -> None:
         """It is tried once in each stretch of training."""
@@ -245,10 +243,11 @@ class DistributedStrategy(Strategy):
 
     def _arm(self) -> None:
         assert self.wrapper is not None
-        self.world.waiting_for, self.anyone_has_unused = "the gradients", None
+        self.world.waiting_for = "the gradients"
+        self.buckets.flag, self.buckets.any_flag = False, None
         # Registered late, so that a callback may bring a hook of its own.
         if self.uses_transport and not private.comm_hooks(self.wrapper):
-            self.wrapper.register_comm_hook(self, average_through_transport)
+            self.wrapper.register_comm_hook(self.buckets, average_through_transport)
         private.arm_reducer(self.wrapper)
 
     def _zeros(self, p: Tensor) -> Tensor:
@@ -259,9 +258,10 @@ class DistributedStrategy(Strategy):
 
     def _drop_unused(self, unused: list[Tensor]) -> None:
         """A parameter that no rank used has no gradient, so that the optimizer leaves it alone."""
-        if self.anyone_has_unused is None or self.outside:
-            self.anyone_has_unused = bool(self.world.union(bool(unused), f"the gradients of {self.description}"))
-        if self.anyone_has_unused:
+        anyone_has_unused = self.buckets.any_flag
+        if anyone_has_unused is None or self.outside:
+            anyone_has_unused = bool(self.world.union(bool(unused), f"the gradients of {self.description}"))
+        if anyone_has_unused:
             idle = set(unused)
             used = self.world.any_of([p not in idle for p in self.synced], "the gradients")
             for p, is_used in zip(self.synced, used):
@@ -269,20 +269,3 @@ class DistributedStrategy(Strategy):
                     p.grad = None
             if not any(used) and self.world.any(self.role == "full"):
                 raise RuntimeError("On no rank does the loss depend on a trainable parameter. Is it detached?")
-
-
-def average_through_transport(strategy: DistributedStrategy, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """The communication hook of CPU ranks. The last bucket also tells whether any rank has unused parameters."""
-    flat, transport, scale = bucket.buffer(), strategy.world.transport, 1 / strategy.world.size
-    try:
-        if strategy.hook_error is None and bucket.is_last():
-            strategy.anyone_has_unused = transport.add(flat, scale, bool(strategy.unused))
-            while strategy.sending:
-                strategy.sending.pop().wait()
-        elif strategy.hook_error is None and (work := transport.start_adding(flat, scale)):
-            strategy.sending.append(work)
-    except Exception as error:  # raised through autograd, it would lose its type
-        strategy.hook_error = error
-    done: torch.futures.Future[Tensor] = torch.futures.Future()
-    done.set_result(flat)
-    return done

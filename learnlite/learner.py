@@ -131,12 +131,12 @@ class Learner:
 
     @property
     def state(self) -> State:
-        """Where the current run is: what hooks receive as arguments."""
+        """The values that hooks receive as arguments. It exists during a fit, `validate` or `get_preds`."""
         return self.current_run.state
 
     @property
     def world(self) -> World:
-        """The ranks at work; between runs, this process alone."""
+        """The ranks of the running fit, `validate` or `get_preds`; between those, this process alone."""
         return self._run.world if self._run else self._world
 
     @property
@@ -150,7 +150,7 @@ class Learner:
 
     @property
     def bare_model(self) -> nn.Module:
-        """The user's own model, even while a trainer has wrapped it."""
+        """Your own model, even while `learn.model` is a DDP or `DataParallel` wrapper."""
         return self._run.strategy.model if self._run else self.model
 
     @property
@@ -231,14 +231,17 @@ class Learner:
     def lr_find(
         self, start_lr: float = 1e-7, end_lr: float = 10.0, num_it: int = 100, stop_div: bool = True
     ) -> float | None:
-        """Try rising rates, undo the training, and return a suggested rate. `learn.recorder.plot()` shows the curve."""
+        """Try rising rates, undo the training, and return a suggested rate. `learn.recorder.plot()` shows the curve.
+
+        It goes from `start_lr` to `end_lr` in `num_it` updates. `stop_div` ends it once the loss diverges.
+        """
         finder = LRFinder(start_lr, end_lr, num_it, stop_div)
         chosen = [each for each in dispatch.fit_callbacks(self, finder, Progress(table=False)) if each._in_lr_find]
         dispatch.fit(self, State(Kind.FIT, 2**31), None, self.wd, chosen)
         return self.recorder.suggestion
 
     def validate(self, dl: Loaders | None = None, local: bool = False) -> list[float]:
-        """`[loss, *metrics]` on `dl`, by default the validation loader; of several sets, one after another.
+        """`[loss, *metrics]` on `dl`, by default the validation loader. Several sets' scores follow one another.
 
         All ranks share the work and must call this; `local=True` does it all on the calling rank.
         """
@@ -267,9 +270,9 @@ class Learner:
     def interpret(
         self, dl: Loader | None = None, classes: Sequence[object] | None = None, local: bool = False
     ) -> Interpretation:
-        """The confusion matrix and the items of highest loss. `dl` and `local` are as for `validate`.
+        """Score each item, and return an `Interpretation` with the confusion matrix and the highest losses.
 
-        `classes` are the classes' names, by default those of the dataset.
+        `dl` and `local` are as for `validate`. `classes` are the classes' names, by default those of the dataset.
         """
         require_loss(self)
         return interpret(self, dl, classes, local)
@@ -286,10 +289,10 @@ class Learner:
         timeout: float | timedelta = DEFAULT_TIMEOUT,
         **ddp_kwargs: Any,
     ) -> Self:
-        """Work on several ranks from now on, and write their history to `path/cache_dir`.
+        """Train, validate and predict on several ranks from now on. Their history goes to `path/cache_dir`.
 
-        Under a launcher this joins its world. Elsewhere a list of GPU ids, or `nprocs`, starts that many
-        ranks for each fit, and all state comes back. The loaders' batch size is per rank.
+        Under a launcher this joins its ranks. Elsewhere a list of GPU ids as `cuda_id`, or `nprocs`, starts that many
+        ranks for each call, and the results come back. The loaders' batch size is per rank.
         `shard` gives each rank a part of the weights, gradients and optimizer state; it may list the blocks' classes.
         `sync_bn` shares BatchNorm's statistics between ranks, `shared_memory=False` sends everything through
         the process group, and a rank waits `timeout` seconds for another. Other keywords go to DDP.
@@ -336,7 +339,7 @@ class Learner:
         return self
 
     def compile(self, **options: Any) -> Self:
-        """Run the model through `torch.compile(**options)` during work. Its state-dict keys do not change."""
+        """Run the model through `torch.compile(**options)` from now on. Its state-dict keys do not change."""
         self.compile_options = options
         return self
 

@@ -20,7 +20,7 @@ class NeedsOtherRanks(RuntimeError):
 
 
 class World:
-    """Who takes part in the work, and how they talk. Every rank must make the same calls in order.
+    """`learn.world`: the ranks that train together, and their collectives. All must make the same calls in order.
 
     `rank` counts from 0 to `size - 1`, `local_rank` does so on this host, `device` is where this
     rank computes, and `waited` adds up the seconds that it has spent waiting for the others.

@@ -18,7 +18,7 @@ from ..scores.merging.torch_losses import declare, is_torch_loss
 class MixUp(Callback):
     """Blend each training item with the one before it in the batch, by a weight drawn from Beta(`alpha`, `alpha`).
 
-    Float targets are blended alike. For class labels, the losses against both labels are.
+    Float targets are blended alike. For class labels, the loss is the same blend of the losses against both labels.
     """
 
     _raises_flags = False

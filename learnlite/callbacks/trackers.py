@@ -96,7 +96,10 @@ class Tracker(Callback):
 
 
 class EarlyStopping(Tracker):
-    """Stop once `monitor` has failed to improve by `min_delta` for more than `patience` validations in a row."""
+    """Stop once `monitor` has failed to improve by `min_delta` for more than `patience` validations in a row.
+
+    `monitor` names a score or a logged value. `mode` is "min" or "max"; "auto" takes the score's known direction.
+    """
 
     def __init__(
         self, monitor: str = "valid_loss", mode: Mode = "auto", min_delta: float = 0.0, patience: int = 0

@@ -88,7 +88,7 @@ def trainer_among(callbacks: Sequence[Callback]) -> Trainer | None:
 
 
 class DistributedTrainer(Trainer):
-    """During a fit, `learn.model` is a `DistributedDataParallel` and the loaders are this rank's shards.
+    """During a fit, `learn.model` is a `DistributedDataParallel` and the loaders give this rank's batches.
 
     `Learner.to_distributed` adds one, and describes the arguments.
     """

@@ -86,7 +86,7 @@ class History:
         return iter(self.columns)
 
     def to_pandas(self, per_rank: bool = False) -> Any:
-        """A frame with a row per validation, or per rank and validation. It needs pandas installed."""
+        """A `DataFrame` with a row per validation, or per rank and validation. It needs pandas installed."""
         import pandas
 
         if not per_rank:

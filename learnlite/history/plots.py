@@ -34,7 +34,7 @@ def plot_metrics(
     Runs are history folders or `History` objects. They are labelled by the settings in which they differ, unless
     you pass `labels` or a dict of runs. `earlier=True` adds each folder's earlier runs.
     `logged` picks values by name or by a pattern such as "grad/*"; by default the first twelve are drawn.
-    Pass `fig=plt.figure()` to get a window.
+    It returns a matplotlib `Figure`; for `plt.show()`, pass `fig=plt.figure()`.
     """
     runs = read_runs(path_or_paths, earlier)
     if not runs:

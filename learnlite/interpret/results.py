@@ -12,7 +12,10 @@ if TYPE_CHECKING:
 
 
 class Interpretation:
-    """`losses[i]` is the loss of the item at `indices[i]` of the dataset, and `classes` are the classes' names."""
+    """Where a model goes wrong, as `learn.interpret()` returns it.
+
+    `losses[i]` is the loss of the item at `indices[i]` of the dataset, and `classes` are the classes' names.
+    """
 
     def __init__(
         self,

@@ -68,7 +68,7 @@ def _equal(a: Tensor | None, b: Tensor | None) -> bool:
 
 @dataclass(eq=False)
 class Turn:
-    """One player of an `Alternating` step: the modules that it trains, and `compute_loss(model, batch)`.
+    """One optimizer's part of an `Alternating` step: the modules that it trains, and `compute_loss(model, batch)`.
 
     `opt_func` defaults to the learner's, and `lr_scale` multiplies the fit's learning rate.
     """

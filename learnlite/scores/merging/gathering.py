@@ -21,7 +21,7 @@ T = TypeVar("T")
 def gather_batch(x: T) -> T:
     """Inside a model or loss: all ranks' rows of `x`, in batch order, with gradients. In one process, `x`.
 
-    `x` is a tensor or a nest of them. Ranks may hold different numbers of rows, and an idle rank adds none.
+    `x` is a tensor, or a tuple, list or dict of them. Ranks may hold different numbers of rows, or none.
     A loss computed from the result is the loss of the whole batch. Every rank must make the same calls.
     """
     world = current_world()

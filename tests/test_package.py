@@ -3,6 +3,7 @@
 import ast
 import inspect
 import re
+import runpy
 import sys
 from graphlib import TopologicalSorter
 from pathlib import Path
@@ -79,11 +80,30 @@ def blocks(page):
 @pytest.mark.parametrize(
     "page", [page for page in sorted(ROOT.glob("docs/*.md")) if blocks(page)], ids=lambda page: page.stem
 )
-def test_the_manuals_code_runs_after_the_readmes(page):
-    output = run(sys.executable, script("\n".join([blocks(ROOT / "README.md")[0], *blocks(page)])))
-    assert "valid_loss" in output and Path("run.png").exists()
+def test_the_manuals_code_runs(page):
+    """A page's blocks continue the README's program, unless the page says that its code runs by itself."""
+    readme = [] if "runs by itself" in page.read_text("utf-8") else blocks(ROOT / "README.md")[:1]
+    output = run(sys.executable, script("\n".join([*readme, *blocks(page)])))
+    if readme:
+        assert "valid_loss" in output and Path("run.png").exists()
+
+
+def test_the_reference_is_current():
+    made = runpy.run_path(str(ROOT / "docs/make_reference.py"))["reference"]()
+    assert made == (ROOT / "docs/reference.md").read_text("utf-8"), "Run: python docs/make_reference.py"
+
+
+def test_the_manuals_links_lead_to_files_and_headings():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for name, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page.name} links to {name}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.M)
+                anchors = [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+                assert anchor in anchors, f"{page.name} links to {name}#{anchor}"
 
 
 def test_the_readme_links_every_page():
     linked = set(re.findall(r"\]\((docs/[^)#]+)", (ROOT / "README.md").read_text("utf-8")))
-    assert linked == {f"docs/{path.name}" for path in (ROOT / "docs").iterdir()}
+    assert linked == {f"docs/{path.name}" for path in (ROOT / "docs").iterdir() if path.suffix in (".md", ".png")}

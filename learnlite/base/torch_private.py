@@ -335,6 +335,11 @@ def viewed_by(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def is_shared(tensor: Tensor) -> bool:
+    """Whether another tensor is on the same memory."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2  # the tensor, and the storage object
+
+
 def local_part(distributed: Any) -> Tensor:
     """This rank's part of a `DTensor`, with none of the cost of `to_local`."""
     return distributed._local_tensor

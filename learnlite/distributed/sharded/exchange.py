@@ -53,6 +53,13 @@ class Exchange:
         """This rank's part, as a view."""
         return torch.atleast_1d(whole)[self.rows(whole.shape)]
 
+    def require_open(self) -> None:
+        """Refuse a tensor that has outlived its run."""
+        if self.closed:
+            raise RuntimeError(
+                "This tensor was sharded in a fit that has ended. To keep a whole one, take its .cpu() during the fit."
+            )
+
     def ask(self, request: Request, take_part: Callable[[], object]) -> None:
         """Have the others join a collective, and join those that they have asked for meanwhile."""
         with outside_modes(), swapped(self.world, "alone", False):
@@ -80,8 +87,7 @@ class Exchange:
 
     def whole(self, local: Tensor, shape: torch.Size, request: Request | None) -> Tensor:
         """A tensor from each rank's `local` rows. Without a `request` that names it, all ranks must call this."""
-        if self.closed:
-            raise RuntimeError("This tensor was sharded in a fit that has ended, and only one rank's part is left.")
+        self.require_open()
         with outside_modes():
             own = self.padded(local, shape).to(self.world.device)
             parts = own.new_empty(self.size * len(own), *own.shape[1:])

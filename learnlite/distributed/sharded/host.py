@@ -1,20 +1,26 @@
-"""Whole tensors in the host's memory, one copy for all its ranks."""
+"""The host's memory: one copy of whole tensors for all its ranks, and no more than CPU ranks need."""
 
+import ctypes
 import mmap
 import os
-from collections.abc import Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from itertools import accumulate
+from functools import cache
+from itertools import accumulate, compress
 
 import torch
 from torch import Tensor
 
+from ...base.torch_private import is_shared
 from ..comm.same_host import anonymous_file
 from ..comm.world import GroupWorld
 from .tensors import ShardedTensor
 
 MAPPED_FROM = 2**20
 """Bytes. Smaller tensors are private to each rank, and so stay resizable."""
+TRIM_FROM = 2**28
+"""Bytes. A smaller model's memory is not worth the page faults of giving it back more often."""
 
 
 def on_host(world: GroupWorld, layouts: Sequence[Tensor], values: Iterable[Tensor]) -> list[Tensor]:
@@ -46,6 +52,15 @@ def on_host(world: GroupWorld, layouts: Sequence[Tensor], values: Iterable[Tenso
         return [each if each.nbytes >= MAPPED_FROM else each.clone() for each in copies]
 
 
+def move_to_host(world: GroupWorld, tensors: Sequence[Tensor]) -> None:
+    """Replace each rank's own copy with the host's. One that is mapped from a file, as by `nprocs`, is that already."""
+    own = world.any_of([each.untyped_storage().resizable() for each in tensors], "the start of sharding")
+    tensors = list(compress(tensors, own))
+    for tensor, copy in zip(tensors, on_host(world, list(map(layout_of, tensors)), (x.detach() for x in tensors))):
+        tensor.grad, tensor.data = None, copy
+    return_freed_memory()
+
+
 def gathered(world: GroupWorld, tensors: Sequence[ShardedTensor], layouts: Sequence[Tensor]) -> list[Tensor]:
     """`tensors` whole on the host. They pass through no GPU."""
 
@@ -64,3 +79,37 @@ def layout_of(tensor: Tensor) -> Tensor:
     if isinstance(tensor, ShardedTensor):
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
     return torch.empty_like(tensor, device="meta", requires_grad=False)
+
+
+class Buffers:
+    """Memory for FSDP's messages. torch caches a GPU's, but a CPU rank would fault in each page anew."""
+
+    def __init__(self, weights: int) -> None:
+        self.kept: list[Tensor] = []
+        self.trim_every, self.passed = max(weights, TRIM_FROM), 0  # bytes
+
+    def take(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """A flat tensor, which is free again once nothing refers to it."""
+        if device.type != "cpu":
+            return torch.empty(*size, dtype=dtype, device=device)
+        nbytes = size[0] * dtype.itemsize
+        self.passed += nbytes
+        if self.passed > self.trim_every:
+            self.passed = 0
+            return_freed_memory()
+        self.kept = [each for each in self.kept if len(each) >= nbytes or is_shared(each)]
+        buffer = next((each for each in self.kept if not is_shared(each)), None)
+        if buffer is None:
+            self.kept.append(buffer := torch.empty(nbytes, dtype=torch.uint8, device=device))
+        return buffer.detach()[:nbytes].view(dtype)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what is freed between blocks that live on, which can be more than a rank's part of the model."""
+    if trim := _malloc_trim():
+        trim(0)
+
+
+@cache
+def _malloc_trim() -> Callable[[int], int] | None:
+    return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None

@@ -18,7 +18,7 @@ from ...loop.groups import parameters_of
 from ..comm.world import GroupWorld
 from ..sameness import named_weights
 from .exchange import Request
-from .host import gathered, layout_of, on_host
+from .host import gathered, layout_of, move_to_host, return_freed_memory
 from .tensors import ShardedTensor, shard_in_place, unshard_in_place
 from .units import Units, owned_parameters
 
@@ -58,7 +58,9 @@ class Lifetime:
             stack.callback(dist.destroy_process_group, spare.host_group)
             spare.neighbours, spare.local_rank = world.neighbours, world.local_rank
             stack.callback(self._put_back_what_is_left)
-            self._keep_initial_state()
+            states = [value for opt in self.opts for state in opt.state.values() for value in state.values()]
+            move_to_host(world, [*self.parameters, *(x for x in states if isinstance(x, Tensor) and x.ndim)])
+            self.initial = {p: p.detach() for p in self.parameters}
             self._shard(modules)
             for opt in self.opts:
                 stack.enter_context(opt.register_load_state_dict_pre_hook(_shard_loaded_state))
@@ -78,18 +80,6 @@ class Lifetime:
                     raise
                 raise cause from None
         interrupt.release()
-
-    def _keep_initial_state(self) -> None:
-        """One copy serves a host's ranks. Tensors that `nprocs` has mapped from a file are such a copy already."""
-        states = [value for opt in self.opts for state in opt.state.values() for value in state.values()]
-        tensors = list(dict.fromkeys(each for each in (*self.parameters, *states) if isinstance(each, Tensor)))
-        tensors = [each for each in tensors if each.ndim or each in self.homes]
-        own = self.world.any_of([each.untyped_storage().resizable() for each in tensors], "the start of sharding")
-        tensors = [each for each, is_own in zip(tensors, own) if is_own]
-        copies = on_host(self.world, list(map(layout_of, tensors)), (each.detach() for each in tensors))
-        for tensor, copy in zip(tensors, copies):
-            tensor.grad, tensor.data = None, copy
-        self.initial = {p: p.detach() for p in self.parameters}
 
     def _shard(self, modules: Sequence[nn.Module]) -> None:
         """One unit at a time, so that no more than one is whole on the device."""
@@ -130,6 +120,8 @@ class Lifetime:
         for p, home in self.homes.items():
             p.data = p.data.to(home)
         self.initial, self.snapshots = {}, {}
+        self.units.release()
+        return_freed_memory()
 
 
 def _sharded_in(roots: list[object]) -> list[ShardedTensor]:

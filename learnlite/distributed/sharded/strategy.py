@@ -24,7 +24,7 @@ from ..comm.world import GroupWorld
 from ..ddp import DistributedStrategy
 from ..sameness import named_weights
 from .exchange import Exchange
-from .host import gathered, layout_of
+from .host import gathered, layout_of, move_to_host
 from .lifetime import Lifetime
 from .tensors import CHANGE, ShardedTensor, as_local, shard_in_place, sharded
 from .units import Units, choose_units
@@ -46,9 +46,10 @@ class ShardedStrategy(DistributedStrategy):
         self, learn: "Learner", world: GroupWorld, options: dict[str, Any], sync_bn: bool, kinds: Sequence[type]
     ) -> None:
         super().__init__(learn, world, options, sync_bn)
+        self._require_shardable()
         self.blocks = choose_units(self.model, kinds)
         self.exchange = Exchange(world)
-        self.units = Units(self.exchange)
+        self.units = Units(self.exchange, self.model)
         self.home = next((p.device for p in self.model.parameters()), world.device)
 
     def place(self) -> None:
@@ -58,9 +59,13 @@ class ShardedStrategy(DistributedStrategy):
             for layer in set(module.modules()) - inside:
                 private.move_own_tensors(layer, self.world.device)
 
+    def bind_optimizers(self) -> None:
+        super().bind_optimizers()
+        if self.world.device.type == "cpu":  # to make room before a checkpoint is read
+            move_to_host(self.world, list(self.model.parameters()))
+
     @contextmanager
     def working(self) -> Iterator[None]:
-        self._require_shardable()
         with ExitStack() as stack:
             stack.callback(self._move_buffers, self.home)
             stack.enter_context(Lifetime(self.learn, self.units).sharded(self.blocks))

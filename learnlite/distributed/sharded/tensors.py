@@ -155,6 +155,8 @@ def _call(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     if not parts:
         return func(*args, **kwargs)
     exchange = parts[0].exchange
+    for each in parts:
+        each.exchange.require_open()
     if name.startswith("_amp_foreach_non_finite"):  # of fp16's loss scaling, which all ranks must skip together
         func([each.local for each in args[0]], *args[1:])
         return exchange.world.add(args[1].view(-1))

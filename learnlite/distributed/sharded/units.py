@@ -17,6 +17,7 @@ from ...base.swapping import swapped
 from ...data.batches import leaves
 from ..comm.messages import as_bytes
 from .exchange import Exchange, Request
+from .host import Buffers
 from .tensors import ShardedParameter
 
 LARGE, SMALL = 1 / 4, 1 / 500
@@ -97,8 +98,8 @@ class Unit(nn.Module):
         self.compared = False
         fully_shard(self, mesh=units.mesh, reshard_after_forward=True)
         self.shards: list[Any] = list(self.weights)
-        self.set_custom_all_gather(_Collective(self._all_gather))
-        self.set_custom_reduce_scatter(_Collective(self._reduce_scatter))
+        self.set_custom_all_gather(_Collective(self._all_gather, units.buffers))
+        self.set_custom_reduce_scatter(_Collective(self._reduce_scatter, units.buffers))
         self.set_reduce_scatter_unused_params(True)
         self.set_force_sum_reduction_for_comms(True)
         self.set_gradient_divide_factor(1.0)  # the exchange averages
@@ -153,7 +154,7 @@ class Unit(nn.Module):
         self.lent = list(self.weights)
         for p, whole in zip(self.owned, self.lent):
             trainable = whole.requires_grad
-            whole.requires_grad_().register_hook(partial(arrived, p))
+            self.units.hooks.enter_context(whole.requires_grad_().register_hook(partial(arrived, p)))
             whole.requires_grad = trainable
 
     def _differs(self) -> bool:
@@ -172,6 +173,8 @@ class Unit(nn.Module):
     def _reduce_scatter(self, own: Tensor, parts: Tensor) -> None:
         if self.exchange.role != "full":
             parts.zero_()  # a stand-in batch may give NaN
+        if own.is_cpu:  # it becomes the gradient, and must not keep a buffer
+            own.data = torch.empty_like(own)
         trained = sum(1 << p.number for p, whole in zip(self.owned, self.lent) if whole.requires_grad)
         self.exchange.ask(Request("average", trained), lambda: self.exchange.reduce_scatter(own, parts))
 
@@ -183,11 +186,8 @@ def _in_graph(values: Sequence[Any]) -> list[Tensor]:
 class _Collective:
     """What FSDP takes in place of one of the process group's own."""
 
-    def __init__(self, run: Callable[[Tensor, Tensor], None]) -> None:
-        self.run = run
-
-    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(*size, dtype=dtype, device=device)
+    def __init__(self, run: Callable[[Tensor, Tensor], None], buffers: Buffers) -> None:
+        self.run, self.allocate = run, buffers.take
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: object) -> None:
         self.run(output_tensor, input_tensor)
@@ -196,10 +196,12 @@ class _Collective:
 class Units:
     """All units of a model. Where FSDP cannot serve a call, each parameter gathers itself when it is used."""
 
-    def __init__(self, exchange: Exchange) -> None:
+    def __init__(self, exchange: Exchange, model: nn.Module) -> None:
+        self.buffers = Buffers(sum(p.nbytes for p in model.parameters()))
         self.exchange, self.all = exchange, list[Unit]()
         self.mesh = DeviceMesh.from_group(exchange.world.host_group, exchange.world.device.type)
         self.phase: str | None = None  # "forward" or "backward", while the loop is in its own
+        self.hooks = ExitStack()
         self.differentiated = False  # the loss differentiates the model, so its graph needs weights that FSDP frees
 
     def add(self, module: nn.Module, parameters: list[nn.Parameter], root: bool) -> list[Tensor]:
@@ -238,6 +240,15 @@ class Units:
         for unit in self.all:
             unit.reshard()
             unit.return_gradients()
+
+    def release(self) -> None:
+        """Free the weights now. FSDP's objects refer to each other, and would wait for the garbage collector."""
+        self.hooks.close()
+        self.buffers.kept.clear()
+        for unit in self.all:
+            for tensor in *map(private.local_part, unit.shards), *unit.lent:
+                tensor.untyped_storage().resize_(0)
+                tensor.grad = None
 
     @private.never_compiled
     def _call(self, unit: Unit, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -137,7 +137,8 @@ class SameHost(Transport):
         if key not in self.views:
             if len(self.views) > 256:
                 self.views.clear()
-            self.views[key] = self.slots[self.turn, :, : piece.nbytes].view(piece.dtype).unbind()
+            with torch.inference_mode(False):  # or a later call could not write to them
+                self.views[key] = self.slots[self.turn, :, : piece.nbytes].view(piece.dtype).unbind()
         return self.views[key]
 
     def _meet(self, flat: Tensor, flag: bool = False) -> bool:

@@ -6,7 +6,6 @@ to the new parts, and they never replace older ones. So a kill at any moment lea
 
 import re
 import secrets
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -48,10 +47,11 @@ def remove_unused_parts(folder: Path) -> None:
     used = set()
     for path in set(folder.glob("*.pth")) - set(tags):
         try:
-            with suppress(KeyError):
-                used.add(torch.load(path, map_location="cpu", weights_only=True, mmap=True)["parts"][0])
-        except Exception:  # what cannot be read now may still need its parts
+            used.add(torch.load(path, map_location="cpu", weights_only=True, mmap=True)["parts"][0])
+        except OSError:  # what cannot be read now may still need its parts
             return
+        except Exception:  # it is no sharded checkpoint
+            continue
     for path, tag in tags.items():
         if tag not in used:
             path.unlink()

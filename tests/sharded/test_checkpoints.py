@@ -14,7 +14,6 @@ from tests.checkpoint.test_checkpoint import failing_at
 from tests.sharded.cases import Tower, tower
 from tests.support import On, close, weights
 
-pytestmark = pytest.mark.any_device
 FOLDER = Path("models/checkpoints/run-001/fit-1")
 
 
@@ -49,6 +48,7 @@ def newest_parts():
     return sorted(FOLDER.glob(f"part-{tag}-*"))
 
 
+@pytest.mark.any_device
 def test_a_fit_goes_on_from_plain_to_sharded_to_other_ranks_and_back():
     ways = [(1, False), (2, True), (3, True), (2, False)]
     for done, (ranks, shard) in enumerate(ways):
@@ -141,6 +141,7 @@ def test_ranks_without_a_common_disk_write_one_file_and_resume():
     assert not list(Path().glob("node*/**/part-*"))
 
 
+@pytest.mark.any_device
 def test_save_and_save_best_give_one_plain_file_in_mid_fit_and_load_takes_it():
     def run(bs, prepare):
         def rewind(learn, state):

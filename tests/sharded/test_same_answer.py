@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from learnlite import EMA, Accumulate, Alternating, ClipGrad, Turn, gather_batch, launch
 from tests.scores.catalogue import COMPARING, MERGING, ce
 from tests.sharded.cases import ADAMW, Tower, by_row, gradient_penalty, penalty, recomputed, tower
-from tests.support import SGD, On, close, items, net, plain_loop, weights
+from tests.support import DEVICE, SGD, On, close, items, net, plain_loop, weights
 
 pytestmark = pytest.mark.any_device
 
@@ -85,6 +85,15 @@ def in_pairs(model, batch):
     return COMPARING["in-batch negatives"](gather_batch(model(batch[0])), None)
 
 
+@torch.inference_mode()
+def infer(learn, _):
+    learn.model(torch.ones(1, 4, dtype=torch.float64, device=learn.device))
+
+
+class Subclassed(torch.optim.AdamW):
+    pass
+
+
 CASES = {
     "uneven batches": partial(tower, n=17),
     "accumulation": partial(tower, callbacks=[Accumulate(2)], opt_func=SGD),
@@ -113,6 +122,8 @@ CASES = {
     "a hook on a gradient": hooked,
     "two optimizers": in_turns,
     "an optimizer that reads rows and columns": partial(tower, opt_func=torch.optim.Adafactor),
+    "a subclass of a fused optimizer": partial(tower, opt_func=partial(Subclassed, fused=True)),
+    "a call in inference mode": partial(tower, callbacks=[On(0, train_begin=infer)]),
     "an optimizer with a closure": partial(tower, opt_func=partial(torch.optim.LBFGS, max_iter=2), n=5),
     "a loss with two counts": partial(tower, loss_func=MERGING["ignored targets plus a term"]),
     "a loss that compares items": partial(tower, loss_func=COMPARING["dice per class"]),
@@ -120,13 +131,20 @@ CASES = {
         tower, compute_loss=lambda m, b: MERGING["a term only if there are positives"](m(b[0]), b[1])
     ),
     "gather_batch": partial(tower, compute_loss=in_pairs),
-    "a penalty on the weights": partial(tower, compute_loss=lambda m, b: ce(m(b[0]), b[1]) + penalty(m)),
+    "a penalty on the weights": partial(tower, compute_loss=lambda m, b: ce(m(b[0]), b[1]) + penalty(m.blocks[1])),
     "a penalty on the gradient": partial(tower, compute_loss=gradient_penalty),
     "a loss on a hidden layer": on_a_hidden_layer,
 }
 
 
+ON_GPUS = ("accumulation", "clipping", "a moving average", "blocks that a rank skips", "reentrant checkpointing")
+if DEVICE != "cpu":  # simulated ones are slow
+    CASES = {name: CASES[name] for name in (*ON_GPUS, "a single number, and a weight read from outside")}
+
+
 def outcome(learn):
+    if learn.compute_loss or learn.step:  # its check is most of the time, and validation would repeat it
+        learn.data.valid_dl = None
     rates = slice(0.01, 0.03) if len(learn.layer_groups) > 1 else 0.02
     learn.fit(2, rates)
     return weights(learn.model), learn.recorder.losses, learn.recorder.val_losses

@@ -16,8 +16,6 @@ from learnlite.distributed.sharded.units import choose_units, owned_parameters
 from tests.sharded.cases import ADAMW, Block, Tower, tower
 from tests.support import On, close, items, plain_loop, raising, weights
 
-pytestmark = pytest.mark.any_device
-
 
 def after_two_steps(action, rank=1, event="backward_end"):
     return On(rank, **{event: lambda learn, state: action(learn) if state.iteration == 2 else None})
@@ -41,10 +39,12 @@ ENDINGS = {
 }
 
 
-def test_after_any_ending_the_model_is_the_users_own_and_trained(everywhere):
-    def job(spread):
+@pytest.mark.parametrize("nprocs", [2, None], ids=["nprocs", "launched"])
+@pytest.mark.any_device
+def test_after_any_ending_the_model_is_the_users_own_and_trained(nprocs):
+    def job():
         for name, (callbacks, expected, steps) in ENDINGS.items():
-            learn, raised = spread(tower(2), shard=True), None
+            learn, raised = tower(2).to_distributed(nprocs=nprocs, shard=True, shared_memory=bool(nprocs)), None
             before = traces(learn.model)
             try:
                 learn.fit(1, 0.02, callbacks=callbacks)
@@ -56,9 +56,29 @@ def test_after_any_ending_the_model_is_the_users_own_and_trained(everywhere):
             state = learn.opt.state[learn.model.head.weight]
             assert (state["step"], type(state["exp_avg"]), state["exp_avg"].shape) == (steps, torch.Tensor, (3, 5))
 
-    everywhere(job)
+    job() if nprocs else launch(job, 2)
 
 
+def test_an_error_during_validation_leaves_the_training_weights_and_not_their_average():
+    learn = tower(2, callbacks=[EMA(0.6), On(1, batch_end=lambda _, state: state.train or raising(KeyError("mine")))])
+    with pytest.raises(KeyError, match="mine"):
+        learn.to_distributed(nprocs=2, shard=True).fit(1, 0.02)
+    close(learn.model, after(4))
+
+
+def test_an_error_inside_a_block_that_swaps_weights_is_the_one_that_is_raised():
+    def look(learn, _):
+        with learn.callbacks[0].applied():
+            learn.world.rank and raising(KeyError("mine"))
+            learn.world.barrier()
+
+    learn = tower(2, callbacks=[EMA(0.6), On(epoch_end=look)])
+    with pytest.raises(KeyError, match="mine"):
+        learn.to_distributed(nprocs=2, shard=True).fit(1, 0.02)
+    close(learn.model, after(4))
+
+
+@pytest.mark.any_device
 def test_the_optimizer_and_the_average_go_on_between_sharded_and_plain_fits():
     def fits(*ways):
         learn = tower(4, callbacks=[ema := EMA(0.6)])
@@ -72,6 +92,7 @@ def test_the_optimizer_and_the_average_go_on_between_sharded_and_plain_fits():
     close(fits(False, True, True, False), fits(False, False, False, False))
 
 
+@pytest.mark.any_device
 def test_after_a_rank_is_killed_the_model_the_optimizer_and_the_average_are_as_before_the_fit():
     learn = tower(2, callbacks=[EMA(0.6)]).to_distributed(nprocs=2, shard=True)
     learn.fit(1, 0.02)
@@ -86,9 +107,9 @@ def test_after_a_rank_is_killed_the_model_the_optimizer_and_the_average_are_as_b
 
 def test_under_a_launcher_a_rank_that_does_not_answer_costs_the_fit_but_not_the_model():
     def job():
-        learn = tower(2).to_distributed(shard=True, timeout=2)
+        learn = tower(2).to_distributed(shard=True, timeout=1)
         with pytest.raises(RankFailure) as caught:
-            learn.fit(1, 0.02, callbacks=[after_two_steps(lambda _: time.sleep(5))])
+            learn.fit(1, 0.02, callbacks=[after_two_steps(lambda _: time.sleep(2.5))])
         assert "as they were before" in caught.value.__notes__[-1] and not learn.opt.state
         return weights(learn.model)
 
@@ -96,6 +117,7 @@ def test_under_a_launcher_a_rank_that_does_not_answer_costs_the_fit_but_not_the_
         close(each, Tower(), 0)
 
 
+@pytest.mark.any_device
 def test_one_rank_may_read_copy_and_call_the_model():
     def look(learn, state):
         model, x = learn.model, state.last_input

@@ -6,6 +6,7 @@ the model from a callback.
 """
 
 import pickle
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
@@ -41,6 +42,7 @@ class Exchange:
         self.in_model = False
         self.all_here = False  # every rank is known to be at this point, so none can ask for anything
         self.closed = False
+        self.earlier_error = sys.exception()  # the run may have been started by its handler
         self.drop_copies: Callable[[], None] = lambda: None  # of weights that are about to change
 
     def rows(self, shape: Sequence[int], rank: int | None = None) -> slice:
@@ -79,8 +81,11 @@ class Exchange:
     @contextmanager
     def together(self, what: str) -> Iterator[None]:
         """Wait for all ranks before a change of weights or gradients, so that none is served a mix of old and new."""
+        # After an error, each rank alone puts back what a block or a callback had swapped, such as averaged weights.
+        failing = self.world.failure or sys.exception() is not self.earlier_error
         if not self.all_here:
-            self.world.barrier(what)
+            if not failing:
+                self.world.barrier(what)
             self.drop_copies()
         with swapped(self, "all_here", True):
             yield

@@ -100,7 +100,8 @@ class Buffers:
         self.kept = [each for each in self.kept if len(each) >= nbytes or is_shared(each)]
         buffer = next((each for each in self.kept if not is_shared(each)), None)
         if buffer is None:
-            self.kept.append(buffer := torch.empty(nbytes, dtype=torch.uint8, device=device))
+            with torch.inference_mode(False):
+                self.kept.append(buffer := torch.empty(nbytes, dtype=torch.uint8, device=device))
         return buffer.detach()[:nbytes].view(dtype)
 
 

@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -63,7 +63,8 @@ class Lifetime:
             self.initial = {p: p.detach() for p in self.parameters}
             self._shard(modules)
             for opt in self.opts:
-                stack.enter_context(opt.register_load_state_dict_pre_hook(_shard_loaded_state))
+                with suppress(AttributeError):  # a wrapper that never ran Optimizer.__init__ leaves that to its own
+                    stack.enter_context(opt.register_load_state_dict_pre_hook(_shard_loaded_state))
             world.before_exchange = self.exchange.serve_others
             try:
                 yield

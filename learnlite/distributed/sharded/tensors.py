@@ -98,23 +98,32 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
     def grad(self, gradient: Tensor | None) -> None:
         if gradient is not None:
             rows = gradient.local if isinstance(gradient, Sharded) else self.exchange.own_rows(gradient).clone()
-            gradient = sharded(rows, self.whole_shape, self.exchange, Request("gradients", 1 << self.number))
-        with unwatched():
-            Tensor.grad.__set__(self, gradient)  # type: ignore[union-attr]
+            gradient = self._as_gradient(rows)
+        self._set_gradient(gradient)
 
     def add_gradient(self, rows: Tensor) -> None:
         """Add to this rank's rows of the gradient."""
         if (gradient := self.grad) is None:
-            self.grad = sharded(rows, self.whole_shape, self.exchange)
+            self._set_gradient(self._as_gradient(rows))
         else:
-            gradient.local.add_(rows)
+            gradient.local.add_(rows.view_as(self.local))
 
     def hooked(self, gradient: Tensor) -> Tensor:
         """This rank's whole gradient, after the user's hooks."""
-        for _, hook in gradient_hooks(self):
+        with unwatched():
+            hooks = gradient_hooks(self)
+        for _, hook in hooks:
             if (changed := hook(gradient)) is not None:
                 gradient = changed
         return gradient
+
+    def _as_gradient(self, rows: Tensor) -> ShardedTensor:
+        request = Request("gradients", 1 << self.number)
+        return sharded(rows.view_as(self.local), self.whole_shape, self.exchange, request)
+
+    def _set_gradient(self, gradient: Tensor | None) -> None:
+        with unwatched():
+            Tensor.grad.__set__(self, gradient)  # type: ignore[union-attr]
 
 
 def sharded(local: Tensor, shape: torch.Size, exchange: Exchange, request: Request | None = None) -> ShardedTensor:
@@ -160,6 +169,9 @@ def _call(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     if name.startswith("_amp_foreach_non_finite"):  # of fp16's loss scaling, which all ranks must skip together
         func([each.local for each in args[0]], *args[1:])
         return exchange.world.add(args[1].view(-1))
+    if name.startswith("_fused_") and name.endswith("_"):  # an optimizer's kernel, which writes to several lists
+        own = map_leaves(lambda x: x.local if isinstance(x, ShardedTensor) else x, args)
+        return _write(parts[0], lambda: func(*own, **kwargs))
     if name.startswith("_foreach_"):  # one at a time, so that few are whole at once
         with exchange.together(CHANGE) if name.endswith("_") and args[0][0] in set(parts) else nullcontext():
             results = [_call_once(func, name, _column(args, i), kwargs) for i in range(len(args[0]))]

@@ -141,7 +141,7 @@ class Unit(nn.Module):
         """After backward."""
         for p, shard in zip(self.owned, self.shards):
             if shard.grad is not None:
-                p.add_gradient(private.local_part(shard.grad).view_as(p.local))
+                p.add_gradient(private.local_part(shard.grad))
                 shard.grad = None
 
     def _watch_gradients(self) -> None:
@@ -225,8 +225,10 @@ class Units:
             for layer in modules[-1].modules():
                 if any(True for _ in layer.parameters(recurse=False)):
                     stack.enter_context(layer.register_forward_hook(_note_output))
+            # FSDP takes the first unit that runs for the root, and makes its tensors in the mode of each first call.
             with torch.no_grad():
-                self._call(self.all[-1], lambda: None)  # FSDP takes the first unit that runs for the root
+                for unit in reversed(self.all):
+                    self._call(unit, lambda: None)
             self.exchange.drop_copies = self.all[-1].reshard
             yield
 
@@ -279,7 +281,9 @@ class Units:
             root.set_reshard_after_forward(not torch.is_grad_enabled(), recurse=False)
         try:
             outputs = unit(call, *inputs)
-        except Exception:  # which the caller may catch. In backward, checkpointing ends a forward pass this way.
+        except Exception as error:  # which the caller may catch. Checkpointing ends a recomputation this way.
+            if "RegisterPostBackward" in str(error) and not hasattr(error, "__notes__"):
+                error.add_note(f"A sharded {unit.name} cannot change its input in place: write x = x + y for x += y.")
             if self.phase != "backward" and not _outputs:
                 root.reset_iter_state()
             raise

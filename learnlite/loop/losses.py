@@ -27,6 +27,7 @@ from ..scores.merging.trace import Trace
 from ..scores.merging.tracer import Tracer
 from ..scores.merging.trials import Batch, Subject, first_part
 from .carried import reset_carried_state
+from .per_rank import require_separate_items
 from .steps import ComputeLoss, first_loss
 
 if TYPE_CHECKING:
@@ -66,6 +67,7 @@ class Losses:
         self._output_axes: list[list[int | None] | None] = []  # empty until they have been looked for
         self._given = Batch(None, 0)  # the latest whole batch
         self._needs_gradients = False  # outside training
+        self._model_checked = run.world.size == 1
         self._mergers: dict[_Key, Merger] = {}
         self._surveys: dict[_Key, _Survey] = {}
         self._axes: list[int | None] | None = None  # of the current `loss_func`'s arguments
@@ -111,6 +113,9 @@ class Losses:
     def with_model(self) -> ComputeLoss | None:
         """The model and the `loss_func` as one loss, if that uses more of the model's work than its output's rows."""
         loss_func = self.loss_func
+        if not self._model_checked:
+            self._model_checked = True
+            require_separate_items(self.run, loss_func)
         if is_torch_loss(loss_func):
             self._axes = None
             return None

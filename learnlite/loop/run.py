@@ -31,6 +31,7 @@ from .logged import Logbook
 from .losses import Losses
 from .parts import States, load_parts, modes_kept, parts_of, undone
 from .pause import training_paused
+from .per_rank import require_linear_change
 from .position import Position
 from .record import Record
 from .state import Kind, State
@@ -226,6 +227,8 @@ class Run:
         if self.events.hooks["on_backward_begin"]:
             state.last_loss = state.last_loss.clone()  # a change in place must be told apart from the loss itself
         self.events.fire("on_backward_begin")
+        if state.last_loss is not loss.value:
+            require_linear_change(self, loss, merger)
         complete = self.optimizers.is_update_due(state.num_batch) or self.loaders.train.at_last_step()
         score = self.optimizers[state.turn].gradients.add(merger, loss, state, self.strategy, complete)
         self.logbook.add_all(loss.entries)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from learnlite import EMA, RankFailure, SaveBest, launch
-from learnlite.distributed.sharded.units import choose_units, owned_parameters
+from learnlite.distributed.sharded.choice import choose_units, owned_parameters
 from tests.sharded.cases import ADAMW, Block, Tower, tower
 from tests.support import On, close, items, plain_loop, raising, weights
 

@@ -17,10 +17,11 @@ from ...base.snapshot import Snapshot
 from ...loop.groups import parameters_of
 from ..comm.world import GroupWorld
 from ..sameness import named_weights
+from .choice import owned_parameters
 from .exchange import Request
 from .host import gathered, layout_of, move_to_host, return_freed_memory
 from .tensors import ShardedTensor, shard_in_place, unshard_in_place
-from .units import Units, owned_parameters
+from .units import Units
 
 if TYPE_CHECKING:
     from ...learner import Learner

@@ -1,7 +1,8 @@
 """The strategy that gives each rank a part of the weights, the gradients and the optimizer's state.
 
-`lifetime.py` cuts them up and puts them together again, `units.py` has FSDP gather each block while it runs,
-`tensors.py` lets all other code treat the parts as whole tensors, and `exchange.py` carries them between ranks.
+`lifetime.py` cuts them up, and puts them together again in the memory of `host.py`. `choice.py` finds the model's
+blocks, and `units.py` has FSDP gather each while it runs. `tensors.py` lets all other code treat the parts as whole
+tensors, and `exchange.py` carries them between ranks.
 """
 
 import zlib
@@ -23,11 +24,12 @@ from ...loop.strategy import Role
 from ..comm.world import GroupWorld
 from ..ddp import DistributedStrategy
 from ..sameness import named_weights
+from .choice import choose_units
 from .exchange import Exchange
 from .host import gathered, layout_of, move_to_host
 from .lifetime import Lifetime
 from .tensors import CHANGE, ShardedTensor, as_local, shard_in_place, sharded
-from .units import Units, choose_units
+from .units import Units
 
 if TYPE_CHECKING:
     from ...learner import Learner

@@ -31,6 +31,7 @@ class ClipGrad(Callback):
     """
 
     _raises_flags = False
+    changes_training = True
 
     def __init__(self, max_norm: float = 1.0, norm_type: float = 2.0) -> None:
         if not max_norm > 0:

@@ -31,6 +31,7 @@ never_compiled = torch._disable_dynamo
 PRELOADED = "torch._dynamo"
 """What the first optimizer or DDP wrapper imports, which takes as long as torch itself."""
 
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 DDP_OPTIONS = inspect.signature(DistributedDataParallel).parameters
 Wrapper = TypeVar("Wrapper", bound=DistributedDataParallel)
 
@@ -181,7 +182,10 @@ def fused_adam_step(opt: Optimizer) -> bool:
 
 def count_steps(opt: Optimizer, steps: list[Tensor]) -> None:
     """Add one to each count, and let a scheduler know that the optimizer has stepped."""
-    torch._foreach_add_(steps, 1)
+    if steps[0].is_cpu:  # a plain number would be made a tensor for each count
+        torch._foreach_add_(steps, _ONE, alpha=1.0)
+    else:
+        torch._foreach_add_(steps, 1)
     if "step" in vars(opt):
         opt._opt_called = True  # type: ignore[attr-defined]
 

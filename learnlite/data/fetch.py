@@ -78,6 +78,10 @@ class Fetcher:
         if plan.keys.dtype != object and (table := _as_table(self.source, plan.keys)):
             return self._index(plan, *table)
         self.requests.plan, self.requests.seed = plan, seed
+        source = self.source
+        if source.batch_sampler is not None and not (source.num_workers or source.pin_memory):
+            # All that the loader would do, less its calls to the profiler, which a small model's step notices.
+            return (source.collate_fn(_fetch(source.dataset, keys)) for keys in self.requests)
         self.generator.manual_seed(derive_seed(seed, self.requests.rank))
         if not self.source.persistent_workers:
             self.close()
@@ -97,8 +101,12 @@ class Fetcher:
 
 def load_items(loader: DataLoader[Any], keys: list[Any]) -> list[Any]:
     """The items that `loader` would collate into the batch of these keys."""
-    in_bulk = getattr(loader.dataset, "__getitems__", None)
-    return list(in_bulk(keys)) if in_bulk else [loader.dataset[key] for key in keys]
+    return list(_fetch(loader.dataset, keys))
+
+
+def _fetch(dataset: Any, keys: list[Any]) -> Any:
+    in_bulk = getattr(dataset, "__getitems__", None)
+    return in_bulk(keys) if in_bulk else [dataset[key] for key in keys]
 
 
 def _as_table(loader: DataLoader[Any], rows: np.ndarray) -> tuple[tuple[torch.Tensor, ...], np.ndarray] | None:

@@ -81,6 +81,8 @@ class Events:
 
     def fire(self, event: str) -> None:
         """Run the hooks of one event. Unless it begins something, all of them run, whatever an earlier one raised."""
+        if not self.hooks[event] and event not in self.agreed:
+            return
         state, hooks = self.state.__dict__, iter(self.hooks[event])
         try:
             for callback, hook in hooks:

@@ -48,8 +48,11 @@ class SameHost(Transport):
 
     def reduce(self, what: str, payload: Payload, combine: Combine) -> Payload:
         # One host has few ranks, and one round among all of them is the quickest.
+        frames = self.swap(pack(what, payload))
+        if len(payload) <= INLINE_BYTES and frames.count(frames[0]) == self.size:  # as most flags and checks are
+            return combine([payload] * self.size)
         payloads: list[Payload] = []
-        for rank, (length, head) in enumerate(unpack(self.swap(pack(what, payload)))):
+        for rank, (length, head) in enumerate(unpack(frames)):
             if length > INLINE_BYTES:
                 whole = bytearray(payload if rank == self.rank else length)
                 self.broadcast(as_tensor(whole), rank)

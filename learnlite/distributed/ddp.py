@@ -18,6 +18,7 @@ from ..loop.managed import ManagedOptimizer
 from ..loop.strategy import Role, Strategy, add_gradients
 from .comm.buckets import Buckets, average_through_transport
 from .comm.same_host import SameHost
+from .comm.transport import DIRECT_BYTES
 from .comm.world import GroupWorld
 from .idle import without_trace
 from .sameness import check_drift, named_weights, start_optimizers_equal
@@ -89,8 +90,12 @@ class DistributedStrategy(Strategy):
         self.outside = self.weights[len(own) :]
         tables = (m for m in self.model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
         self.sparse = {table.weight for table in tables if table.sparse}
-        self.uses_transport = self.world.device.type == "cpu" and not self.sparse
-        self.can_slice = self.may_slice = self.uses_transport and isinstance(self.world.transport, SameHost)
+        # Over gloo, the reducer's own exchange is quicker for a large model, but in torch 2.6 takes no complex numbers.
+        same_host = isinstance(self.world.transport, SameHost)
+        small = sum(p.nbytes for p in own if p.requires_grad) <= DIRECT_BYTES
+        wanted = same_host or small or any(p.is_complex() for p in own)
+        self.uses_transport = wanted and self.world.device.type == "cpu" and not self.sparse
+        self.can_slice = self.may_slice = self.uses_transport and same_host
         if self.shares_buffers and self.world.size > 1:
             others = (m for m in self.model.modules() if not isinstance(m, private.RunningNorm))
             self.buffer_owners = [m for m in others if private.persistent_buffers(m)]

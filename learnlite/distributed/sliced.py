@@ -28,7 +28,7 @@ MIN_UPDATES = 32
 """In a shorter stretch of training, setting up the memory would cost more than it saves."""
 ALIGNMENT = 64
 """Slices start at multiples of this many values, so the kernel's vectors fall as they do in a whole tensor."""
-BLOCK_BYTES = 2**18
+BLOCK_BYTES = 2**19
 """A rank goes through its slice in blocks that stay in the cache."""
 MOMENTS = ("exp_avg", "exp_avg_sq")
 DURING_TRAINING = (

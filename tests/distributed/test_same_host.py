@@ -27,6 +27,7 @@ def test_collectives(ranks, shared):
             assert world.broadcast(rank, source=1) == 1 and world.local_rank == rank
             assert world.sum(torch.ones(2, 3, dtype=torch.bool).t()).tolist() == [[ranks] * 2] * 3
             assert world.transport.add(torch.ones(2), flag=rank == 1) and not world.transport.add(torch.ones(2))
+            assert world.sum(part(0)[:9]).allclose(ranks * part(0)[:9])
             return type(world.transport).__name__, world.sum(part(rank))
 
     before = set(os.listdir("/dev/shm"))

@@ -100,9 +100,6 @@ class SameHost(Transport):
             piece.copy_(slots[0])
         return flag
 
-    def start_adding(self, flat: Tensor, scale: float) -> None:
-        self.add(flat, scale)
-
     def all_gather(self, rows: Tensor, own: Tensor) -> None:
         for piece, columns in zip(_pieces(own), rows.split(SLOT_BYTES // own.itemsize, 1)):
             slots = self._next_slots(piece)

@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 INLINE_BYTES = 152
-DIRECT_BYTES = 2**22
+DIRECT_BYTES = 2**20
+"""Up to this size, a sum is quicker straight from rank to rank than through gloo's own."""
 SUM_TAG = 1
 _FRAME = struct.Struct(f"<96sq{INLINE_BYTES}s")
 _OUT_OF_STEP = "\x01"  # what a set of ranks waits for, once two of them are found to disagree
@@ -73,7 +74,6 @@ class Transport:
         self.partners = _partners(self.rank, self.size, self.paired)
         self.outgoing, self.incoming = bytearray(_FRAME.size), bytearray(_FRAME.size)
         self.frame_tensors = as_tensor(self.outgoing), as_tensor(self.incoming)
-        self.scratch = torch.empty(2, DIRECT_BYTES + 16, dtype=torch.uint8, device="cpu")
 
     def reduce(self, what: str, payload: Payload, combine: Combine) -> Payload:
         """All ranks' payloads combined in rank order, the same on each, provided that all wait for `what`."""
@@ -97,31 +97,16 @@ class Transport:
         dist.broadcast(flat, source, self.group)
 
     def add(self, flat: Tensor, scale: float = 1.0, flag: bool = False) -> bool:
-        """Overwrite a flat tensor with the sum over ranks of `scale` times it. Say if any rank's `flag` is set.
-
-        The first values go straight from rank to rank, with the flag. Gloo's own sum is quicker only for more.
-        """
-        count = DIRECT_BYTES // flat.itemsize // max(1, self.size.bit_length() - 1)
-        head, rest = flat[:count], flat[count:]
-        pending = self.start_adding(rest, scale) if len(rest) else None
-        both = self.scratch[:, : head.nbytes + flat.itemsize].unbind()
-        own, theirs = (each.view(flat.dtype) for each in both)
-        copy_scaled(own[:-1], head, scale)
+        """Overwrite a flat tensor with the sum over ranks of `scale` times it. Say if any rank's `flag` is set."""
+        if flat.nbytes > DIRECT_BYTES:
+            dist.all_reduce(flat if scale == 1 else flat.mul_(scale), group=self.group)
+            return self.add(flat[:0], flag=flag)
+        own = flat.new_empty(len(flat) + 1)
+        copy_scaled(own[:-1], flat, scale)
         own[-1] = flag
-        for peer in self.partners:
-            self._send_and_receive(peer, both[0], both[1], SUM_TAG)
-            own.add_(theirs)
-        if self.rank < self.paired:  # the even rank of a pair has the sum
-            self._send_and_receive(self.rank ^ 1, both[0], both[1], SUM_TAG)
-            own = theirs if self.rank % 2 else own
-        head.copy_(own[:-1])
-        if pending:
-            pending.wait()
+        own = self._add_in_rounds(own)
+        flat.copy_(own[:-1])
         return bool(own[-1])
-
-    def start_adding(self, flat: Tensor, scale: float) -> dist.Work | None:
-        """The same in the background, where a transport can do that: wait for the result, if there is one."""
-        return dist.all_reduce(flat if scale == 1 else flat.mul_(scale), group=self.group, async_op=True)
 
     def all_gather(self, rows: Tensor, own: Tensor) -> None:
         """Fill row `r` of `rows` with the flat `own` of rank `r`."""
@@ -160,6 +145,16 @@ class Transport:
             return what if same else _OUT_OF_STEP, payload
         self._trade(self.rank + 1, what, payload)
         return what, payload
+
+    def _add_in_rounds(self, own: Tensor) -> Tensor:
+        theirs = torch.empty_like(own)
+        for peer in self.partners:
+            self._send_and_receive(peer, own.view(torch.uint8), theirs.view(torch.uint8), SUM_TAG)
+            own.add_(theirs)
+        if self.rank >= self.paired:
+            return own
+        self._send_and_receive(self.rank ^ 1, own.view(torch.uint8), theirs.view(torch.uint8), SUM_TAG)
+        return theirs if self.rank % 2 else own  # the even rank of a pair has the sum
 
     def _send_and_receive(self, peer: int, outgoing: Tensor, incoming: Tensor, tag: int = 0) -> None:
         receiving = self.group.recv([incoming], peer, tag)

@@ -3,6 +3,7 @@
 from functools import partial
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR, StepLR
@@ -10,6 +11,8 @@ from torch.utils.data import DataLoader
 
 from learnlite import Callback, Checkpoint, EarlyStopping, Schedule, accuracy, log
 from tests.support import On, items, learner, net
+
+draws_as_the_samples = pytest.mark.skipif(torch.__version__ < "2.7", reason="this torch draws other dropout masks")
 
 
 def scheduled_job(path, *more, ranks=2):

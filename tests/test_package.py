@@ -9,8 +9,10 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
+import torch
 
 import learnlite
+from learnlite.distributed.trainer import SHARDS_FROM
 from tests.support import ROOT, run, script
 
 PACKAGE = ROOT / "learnlite"
@@ -82,6 +84,8 @@ def blocks(page):
 )
 def test_the_manuals_code_runs(page):
     """A page's blocks continue the README's program, unless the page says that its code runs by itself."""
+    if page.stem == "sharding" and torch.__version__ < SHARDS_FROM:
+        pytest.skip(f"shard needs torch {SHARDS_FROM}")
     readme = [] if "runs by itself" in page.read_text("utf-8") else blocks(ROOT / "README.md")[:1]
     output = run(sys.executable, script("\n".join([*readme, *blocks(page)])))
     if readme:

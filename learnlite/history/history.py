@@ -75,7 +75,7 @@ class History:
         if name in self.names:
             return self.metrics[:, self.names.index(name)]
         if name in POSITIONS:
-            return self.positions[:, POSITIONS.index(name)].astype(int)
+            return np.nan_to_num(self.positions[:, POSITIONS.index(name)], nan=-1).astype(int)  # -1 if it was lost
         columns = self.columns
         if name not in columns:
             hint = f" Logged values are in history.logged[{name!r}]." if name in self.logged else ""

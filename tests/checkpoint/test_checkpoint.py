@@ -31,7 +31,7 @@ from learnlite import (
     read_history,
 )
 from tests.loaders.test_shard import Continuing, Numbers, Rows, Stream
-from tests.stored_jobs import scheduled_job
+from tests.stored_jobs import draws_as_the_samples, scheduled_job
 from tests.support import ROOT, On, Seen, close, items, learner, net, raising, script, torchrun, weights
 
 pytestmark = pytest.mark.any_device
@@ -305,6 +305,7 @@ def test_a_checkpoint_of_format_1_still_resumes():
 
 
 @pytest.mark.cpu_only("its dropout was drawn on the CPU")
+@draws_as_the_samples
 def test_a_checkpoint_of_format_1_resumes_its_schedule_random_draws_and_kept_gradients():
     shutil.copytree(ROOT / "tests/data/format-1/scheduled", "old")
     resumed, whole = scheduled_job("old", seen := Seen()), scheduled_job("new")

@@ -17,7 +17,7 @@ from learnlite import Checkpoint, ClipGrad, RankFailure, SaveBest, launch, rank_
 from learnlite.checkpoint import journal
 from learnlite.loop.events import EVENTS
 from tests.checkpoint.test_checkpoint import failing_at
-from tests.stored_jobs import scheduled_job
+from tests.stored_jobs import draws_as_the_samples, scheduled_job
 from tests.support import ROOT, On, Seen, close, items, learner, net, weights
 
 
@@ -185,6 +185,7 @@ def test_a_damaged_journal_costs_only_the_earlier_losses():
     assert resumed[0] == whole[0] and resumed[1][25:] == whole[1][25:] and np.isnan(resumed[1][0])
 
 
+@draws_as_the_samples
 def test_a_checkpoint_of_format_2_still_resumes():
     shutil.copytree(ROOT / "tests/data/format-2/scheduled", "old")
     resumed, whole = scheduled_job("old", seen := Seen()), scheduled_job("new")

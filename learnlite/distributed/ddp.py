@@ -151,6 +151,7 @@ class DistributedStrategy(Strategy):
         if self.sliced:
             if self.sliced.updates in DRIFT_CHECKS:  # a sliced update would hide a change through `.data`
                 self.check_replicas()
+            optimizer.spare()
             if self.sliced.update():
                 return
             self._stop_slicing()

@@ -101,10 +101,14 @@ class ManagedOptimizer:
             if shares_state:
                 inner.state = opt.state
 
+    def spare(self) -> None:
+        """Before an update, take the decay off biases and norms again: a schedule of it writes to every group."""
+        for index in self.spared:
+            self.opt.param_groups[index]["weight_decay"] = 0.0
+
     def step(self, closure: Callable[[], object] | None) -> None:
         """Update the weights."""
-        for index in self.spared:  # a schedule of the decay writes to every group
-            self.opt.param_groups[index]["weight_decay"] = 0.0
+        self.spare()
         if self.may_fuse and self.opt.defaults["fused"]:
             fused.step(self.opt, closure)
         else:

@@ -59,9 +59,10 @@ def test_it_equals_one_process_and_the_usual_way_to_the_bit(ranks):
         def halving():
             return Schedule(partial(StepLR, step_size=20, gamma=0.5), "step")
 
+        decay = On(epoch_begin=lambda learn, _: [group.update(weight_decay=0.3) for group in learn.opt.param_groups])
         plain, count = fitted(ranks, epochs=2)
-        sliced, _ = fitted(ranks, halving(), EMA(), bn=False)
-        usual, none = fitted(ranks, halving(), EMA(), On(rank=1, step_end=lambda *_: None), bn=False)
+        sliced, _ = fitted(ranks, halving(), EMA(), decay, bn=False)
+        usual, none = fitted(ranks, halving(), EMA(), decay, On(rank=1, step_end=lambda *_: None), bn=False)
         assert (count, none) == (68, 0) and everything(sliced) == everything(usual)
         return weights(plain.model), len(plain.opt.state)
 

@@ -37,6 +37,7 @@ def validate(run: "Run", shards: Mapping[str, Shard]) -> list[float]:
             run.state.valid_set = name
             with run.logbook.validating(name if place else "valid"):
                 scores += _score(run, shard)
+            run.state.stop_epoch = False  # it has cut this pass short, and holds for no other
         run.scores = dict(zip(run.columns.of_sets(shards), scores, strict=True))
         values = [float(score.value) for score in scores]
         run.state.last_metrics = list(values)

@@ -211,3 +211,10 @@ def test_an_unfinished_cycle_does_not_go_on_with_more_steps():
 def test_a_fit_that_cannot_work_is_refused(arguments, message):
     with pytest.raises((ValueError, RuntimeError), match=message):
         learner().fit(**arguments)
+
+
+def test_cutting_a_validation_short_leaves_the_epoch_and_the_next_set_alone():
+    learn = learner(valid={name: DataLoader(items(8), 4) for name in "ab"})
+    learn.fit(1, validate_every=2, callbacks=On(batch_end=lambda _, state: {"stop_epoch": not state.train}))
+    assert len(learn.recorder.losses) == 6
+    close(learn.recorder.metrics, [[loss] for loss in learn.recorder.val_losses])

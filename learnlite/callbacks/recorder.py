@@ -9,7 +9,7 @@ import numpy as np
 
 from ..history.files import POSITIONS, TIMINGS
 from ..history.history import History, mean_loss, named_timings
-from ..loop.callback import LearnerCallback
+from ..loop.callback import Changes, LearnerCallback
 from ..loop.record import Record
 from ..scores.columns import Columns
 from ..scores.scoring import Score
@@ -118,7 +118,7 @@ class Recorder(LearnerCallback):
         self.by_steps = state.n_steps is not None or state.validate_every is not None
         yield
 
-    def on_train_begin(self, **_: object) -> None:
+    def on_train_begin(self, **_: object) -> Changes:
         self.silent = self.silent or self.learn.world.rank != 0
         self.ranks, self.description = self.learn.world.size, describe_fit(self.learn)
         own = self.record.own
@@ -129,6 +129,7 @@ class Recorder(LearnerCallback):
                 own["time/epoch"].add(batches, epoch)
                 own["time/step"].add(batches, batches)
         self._start_row()
+        return {"last_metrics": self._scores()[-1].tolist()} if resumed else None
 
     def on_epoch_begin(self, validate_every: int | None, **_: object) -> None:
         if validate_every is None or not self._items:  # a logger may take long to open at train start

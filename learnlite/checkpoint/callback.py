@@ -190,6 +190,7 @@ class Checkpoint(Callback):
 
     def _save(self) -> None:
         run = self.learn.current_run
+        run.events.agree_on_flags("a checkpoint")  # rank 0 saves them, before the event has ended
         run.flush()
         content = capture(run)
         fit = content["fit"]

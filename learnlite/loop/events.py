@@ -95,7 +95,7 @@ class Events:
                 self._end_after(error, event, hooks)
             raise
         if event in self.agreed:
-            self._agree_on_flags(event)
+            self.agree_on_flags(event)
 
     @contextmanager
     def span(self, name: str) -> Iterator[None]:
@@ -132,7 +132,8 @@ class Events:
         own = [any(callback._raises_flags for callback, _ in self.hooks[event]) for event in EVENTS]
         return set(compress(EVENTS, self.world.any_of(own, "the start of work")))
 
-    def _agree_on_flags(self, event: str) -> None:
+    def agree_on_flags(self, event: str) -> None:
+        """Raise on this rank every flag that any rank has raised."""
         own = [getattr(self.state, flag) for flag in SHARED_FLAGS]
         for flag in compress(SHARED_FLAGS, self.world.any_of(own, self.strategy.name_meeting(event))):
             setattr(self.state, flag, True)

@@ -68,15 +68,17 @@ class Position:
             "iteration": self.state.iteration + (self.stage == "train"),
             "step": self.state.step,
             "reported_step": self.reported_step,
+            "passes_done": self.learn.bookkeeping.passes_done,
             "flags": [flag for flag in LASTING_FLAGS if getattr(self.state, flag)],
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.learn.seed, self.first_epoch = saved["seed"], saved["first_epoch"]
         self.state.epoch, self.state.iteration = saved["epoch"], saved["iteration"]
-        # Files from before fits by steps have neither.
+        # A file of format 1 or 2 may lack the next three.
         self.state.step = saved.get("step", saved["iteration"])
         self.reported_step = saved.get("reported_step", self.state.step)
+        self.learn.bookkeeping.passes_done = saved.get("passes_done", 0)
         self.already_finished = saved["after"] == "fit"
         if saved["after"] in ("train", "pause"):
             self.interrupted_flags = saved["flags"]

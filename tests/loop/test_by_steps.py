@@ -218,3 +218,19 @@ def test_cutting_a_validation_short_leaves_the_epoch_and_the_next_set_alone():
     learn.fit(1, validate_every=2, callbacks=On(batch_end=lambda _, state: {"stop_epoch": not state.train}))
     assert len(learn.recorder.losses) == 6
     close(learn.recorder.metrics, [[loss] for loss in learn.recorder.val_losses])
+
+
+def test_a_resumed_fit_has_the_latest_scores_and_another_ranks_stop():
+    def job():
+        seen = []
+        stop = On(rank=1, batch_end=lambda _, state: {"stop_training": state.step == 3})
+        fail = On(validate_begin=lambda _, state: state.step == 3 and raising(KeyError()))
+        watch = On(epoch_begin=lambda _, state: seen.append(state.last_metrics[0]))
+        stop.changes_training = fail.changes_training = watch.changes_training = False
+        fits = [learner(40).to_distributed() for _ in range(2)]
+        with pytest.raises(KeyError):
+            fits[0].fit(1, validate_every=2, callbacks=[Checkpoint(3), stop, fail], resume=True)
+        fits[1].fit(1, validate_every=2, callbacks=[Checkpoint(3), watch], resume=True)
+        return seen == fits[0].recorder.val_losses[:1], len(fits[1].recorder.losses)
+
+    assert launch(job, 2) == [(True, 3)] * 2

@@ -94,13 +94,14 @@ def try_metrics(columns: Columns, output: Any, target: Any, loss: Evaluation, wo
         required_output(output)
         if isinstance(metric, WholeSet) and not all_kinds:
             continue
-        results = []
         # It may only work on what the model gives in eval mode, and no other rank must wait for it then.
         alone, off_the_record = swapped(world, "alone", True), swapped(world, "standing_in", True)
-        with torch.no_grad(), alone, off_the_record, suppress(Exception):
-            results.append(_on_one_batch(metric, output, target, world.device))
-        for result in results:
-            columns.note(metric, result)
+        try:
+            with torch.no_grad(), alone, off_the_record:
+                result = _on_one_batch(metric, output, target, world.device)
+        except Exception:
+            continue
+        columns.note(metric, result)
 
 
 def _on_one_batch(metric: Any, output: Any, target: Any, device: torch.device) -> Any:
@@ -170,7 +171,7 @@ class Scorer:
             if isinstance(metric, WholeSet):
                 whole = self.world.on_rank_0(partial(_of_whole_set, metric, output, target), "a WholeSet metric")
             elif is_torchmetric(metric):
-                whole = self.copies[id(metric)].compute()
+                whole = self.world.broadcast(cpu_copy(self.copies[id(metric)].compute()))  # it may draw numbers
             elif isinstance(metric, OfMean):
                 whole = metric.finish(float(self.averages[place, 0].merge(self.world).value))
             else:

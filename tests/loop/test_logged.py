@@ -1,5 +1,7 @@
 """Logged values and dict losses are those of one process."""
 
+from collections import OrderedDict
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -203,3 +205,9 @@ def test_a_failed_fit_in_a_world_of_one_keeps_its_values():
     with pytest.raises(KeyError):
         learn.fit(1, callbacks=fail)
     assert list(learn.recorder.history.logged["one"][1]) == [1, 1]
+
+
+def test_an_ordered_dict_keeps_its_plain_numbers():
+    learn = learner(4, None, loss_func=lambda *both: OrderedDict(loss=F.cross_entropy(*both), beta=0.5))
+    learn.fit(1)
+    assert logged(learn) == {"beta": ([0], [0.5])}

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import OrderedDict, defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -84,4 +85,4 @@ def _is_no_term(name: str, value: Any, values: Mapping[str, Any], training: bool
 
 def _is_library_output(returned: Any) -> bool:
     """As of a Hugging Face model, which holds the logits beside the loss."""
-    return isinstance(returned, Mapping) and type(returned) is not dict
+    return isinstance(returned, Mapping) and type(returned) not in (dict, OrderedDict, defaultdict)

@@ -38,6 +38,7 @@ from .loop.optimizers import Optimizers
 from .loop.run import Run
 from .loop.state import Kind, State, start_of_fit
 from .loop.steps import ComputeLoss, Forward, OptFunc, Step, require_loss
+from .scores.columns import listed_metrics
 from .workers.learners import note_unpatched
 from .workers.template import warm_up
 
@@ -100,8 +101,9 @@ class Learner:
         if isinstance(opt_func, Optimizer):
             raise TypeError("opt_func must be an optimizer class or partial. Assign a ready one to learn.opt.")
         self.data, self.model, self.opt_func, self.loss_func = data, model, opt_func, loss_func
-        self.metrics: Any = [metrics] if callable(metrics) else metrics
-        self.metrics = dict(metrics) if isinstance(self.metrics, Mapping) else list(listify(self.metrics))
+        self.metrics: Any = metrics  # users assign one metric, a list or a dict later too
+        if not isinstance(metrics, Mapping):
+            self.metrics = listed_metrics(self)
         self.wd, self.path, self.model_dir = wd, Path(path).expanduser(), model_dir
         self.wd_bn_bias = wd_bn_bias
         self.callbacks: list[Callback] = list(listify(callbacks))

@@ -1,7 +1,10 @@
-"""Change an attribute for the length of a block."""
+"""Change an attribute or a stack for the length of a block."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 @contextmanager
@@ -13,3 +16,13 @@ def swapped(owner: object, name: str, value: object) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, before)
+
+
+@contextmanager
+def pushed(stack: list[T], item: T) -> Iterator[None]:
+    """Put an item on top of a stack, and take it off afterwards."""
+    stack.append(item)
+    try:
+        yield
+    finally:
+        stack.pop()

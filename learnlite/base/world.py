@@ -1,11 +1,13 @@
 """The ranks that work together. One process is a world of one."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+
+from .swapping import pushed
 
 T = TypeVar("T")
 Number = float | Tensor
@@ -40,14 +42,9 @@ class World:
         # Without other ranks, this turns a value of this rank's batch into what those two give.
         self.over_all_ranks: Callable[[Any], Any] = _unchanged
 
-    @contextmanager
-    def as_current(self) -> Iterator[None]:
+    def as_current(self) -> AbstractContextManager[None]:
         """Make this the world that `current_world` finds."""
-        _current.append(self)
-        try:
-            yield
-        finally:
-            _current.pop()
+        return pushed(_current, self)
 
     def __repr__(self) -> str:
         return f"World(rank={self.rank}, size={self.size}, device='{self.device}')"

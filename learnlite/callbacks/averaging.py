@@ -122,10 +122,11 @@ class EMA(Callback):
         weights = self._weights() if self._averages or self._training_weights else {}
         if averaged:
             self._training_weights = {name: weights[name].detach().clone() for name in self._averages}
-        for name, values in (self._averages if averaged else self._training_weights or {}).items():
+            incoming = self._averages
+        else:
+            incoming, self._training_weights = self._training_weights or {}, None
+        for name, values in incoming.items():
             weights[name].data.copy_(values)
-        if not averaged:
-            self._training_weights = None
 
     def _reset_if_weights_changed(self) -> None:
         """Weights that were loaded or trained since the latest fit must not be hidden by an average of older ones."""

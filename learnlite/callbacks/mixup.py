@@ -53,7 +53,8 @@ class MixUp(Callback):
         """The whole batch moved on by one row. Only each rank's last row has to travel."""
         world = self.learn.world
         idle = world.gather(self.learn.state.stand_in, "MixUp, which every rank needs")
-        before = next(rank for rank in range(world.rank - 1, world.rank - 1 - world.size, -1) if not idle[rank])
+        busy = [rank for rank in range(world.size) if not idle[rank]]
+        before = max((rank for rank in busy if rank < world.rank), default=busy[-1])
 
         def rolled(rows: Tensor) -> Tensor:
             others = rows.roll(1, 0)

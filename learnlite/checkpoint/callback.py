@@ -64,10 +64,8 @@ class Checkpoint(Callback):
         with ExitStack() as exits:
             source = self._begin(exits)
             exits.enter_context(handling(signal.SIGTERM, lambda: setattr(self, "terminated", True)))
-            try:
-                yield
-            except Mismatch as error:
-                raise ValueError(f"{source} {error}.") from None
+            exits.enter_context(_blaming(source))
+            yield
 
     def on_train_begin(self, **_: object) -> None:
         require_loadable_callbacks(self.learn.current_run)
@@ -134,10 +132,8 @@ class Checkpoint(Callback):
         run.checkpoint_folders = [self.folder, source.parent] if source else [self.folder]
         if source is None:
             return None
-        try:
+        with _blaming(source):
             content = with_frozen(run.strategy, read_everywhere(run.strategy, source, content))
-        except Mismatch as error:
-            raise ValueError(f"{source} {error}.") from None
         fit = content["fit"]
         self._journal.give_back(run, fit, source.parent)
         if extends and fit["parts"]["position"]["after"] == "fit":
@@ -220,3 +216,12 @@ class Checkpoint(Callback):
         for stale in [each for each in home.files() if each < path][kept:]:
             stale.unlink()
         remove_unused_parts(self.folder)
+
+
+@contextmanager
+def _blaming(source: Path | None) -> Iterator[None]:
+    """Name the file whose state does not fit."""
+    try:
+        yield
+    except Mismatch as error:
+        raise ValueError(f"{source} {error}.") from None

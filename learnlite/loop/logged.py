@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from time import perf_counter
 
 import numpy as np
 from torch import Tensor
 
+from ..base.swapping import pushed
 from ..base.torch_private import never_compiled, unwatched
 from ..base.world import Number, World
 from ..scores.losses import EMPTY_WEIGHT, Mean, Sum, as_number, form_of, is_one_number
@@ -54,14 +55,9 @@ class Logbook:
         self.next_look = FIRST_LOOK  # the iteration at which the ranks look at the clock
         self.flushed_at, self.flush_time = state.iteration, perf_counter()
 
-    @contextmanager
-    def as_current(self) -> Iterator[None]:
+    def as_current(self) -> AbstractContextManager[None]:
         """Make this the book that `log` writes to."""
-        _open.append(self)
-        try:
-            yield
-        finally:
-            _open.pop()
+        return pushed(_open, self)
 
     def begin_batch(self) -> None:
         self.in_batch, self.turns, self.sealed = True, {}, {}

@@ -126,7 +126,8 @@ class Run:
         self._begin_epoch()
         self.loaders.open_all()  # a callback may have replaced one
         position.stage = "train"
-        with nullcontext() if state.halted else self.optimizers.training_pass():
+        in_train_mode = nullcontext() if state.halted else self.optimizers.training_pass()
+        with in_train_mode:
             self.run_pass(self.loaders.train, partial(self._train_on_batch, step), self.loaders.resume_at)
         self.loaders.resume_at = 0
         self.optimizers.drop_unfinished_update()
@@ -183,7 +184,10 @@ class Run:
             self.logbook.begin_batch()
             fire("on_batch_begin")
             if not state.halted:
-                with self.strategy.uneven_step() if shard.anyone_idle else nullcontext():
+                if shard.anyone_idle:
+                    with self.strategy.uneven_step():
+                        work()
+                else:
                     work()
                 fire("on_batch_end")
                 state.num_batch += 1
@@ -283,7 +287,8 @@ class Run:
     def _train_on_batch(self, step: Step) -> None:
         self.state.batch_loss = None
         step(self)
-        self.state.step += not self.optimizers.accumulating
+        if not self.optimizers.accumulating:
+            self.state.step += 1
         self.state.last_loss = self.state.last_loss.detach()
 
     def _take_batch(self, batch: Any, n_items: int, transforms: list[Callable[[Any], Any]]) -> None:
@@ -303,7 +308,8 @@ class Run:
         self.learn.epochs_seen = self.position.first_epoch + self.state.epoch + 1
         self.state.stop_epoch = False
         self.position.require_progress(resumed=flags is not None)
-        with nullcontext() if flags is None else undone(self):
+        without_trace = nullcontext() if flags is None else undone(self)
+        with without_trace:
             self.begin_pass(train=True)
             self.events.fire("on_epoch_begin")
         if flags is not None:

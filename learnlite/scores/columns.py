@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from fastcore.basics import listify
+
 from ..history.names import score_names
 from .losses import Mean, Sum, form_of, is_one_number
 from .metrics import WholeSet, metric_name
@@ -17,7 +19,7 @@ def listed_metrics(learn: "Learner") -> list[Any]:
     metrics = learn.metrics
     if callable(metrics):
         return [metrics]
-    return list(metrics.values() if isinstance(metrics, Mapping) else metrics)
+    return list(metrics.values() if isinstance(metrics, Mapping) else listify(metrics))
 
 
 class Columns:

@@ -155,16 +155,11 @@ class GroupWorld(World):
     def fail(self, error: BaseException) -> BaseException:
         if self.failure is not None:
             return error
-        text = str(error)
-        aborted = bool(self.link and self.link.broken.is_set()) and "communicator was aborted" in text
-        lost = isinstance(error, RankFailure | dist.DistError) or (type(error) is RuntimeError and "gloo/" in text)
-        if lost := lost or aborted:
-            text = "another rank has gone (it was killed, or exited)" if aborted else text
-            text = f"the wait timed out after {self.timeout:g} s" if "Timed out" in text else text
-            report = f"Rank {self.rank} was waiting for {self.waiting_for}, but {text}."
+        if lost := self._why_lost(error):
+            report = f"Rank {self.rank} was waiting for {self.waiting_for}, but {lost}."
         else:
             trace = "".join(traceback.format_exception(error))
-            report = f"Rank {self.rank} raised {type(error).__name__}: {text}\n\n{trace}"
+            report = f"Rank {self.rank} raised {type(error).__name__}: {error}\n\n{trace}"
         with suppress(RuntimeError):  # the first report is the cause; the store may have gone with rank 0
             report = default_store().compare_set(f"learnlite/failure/{self.host_group.group_name}", "", report).decode()
         if self.link and not lost:
@@ -172,6 +167,15 @@ class GroupWorld(World):
         self.transport.abort()
         self.failure = RankFailure(report) if lost else error
         return self.failure
+
+    def _why_lost(self, error: BaseException) -> str | None:
+        """None if the error is this rank's own, and no sign that another has failed."""
+        text = str(error)
+        if self.link and self.link.broken.is_set() and "communicator was aborted" in text:
+            return "another rank has gone (it was killed, or exited)"
+        if isinstance(error, RankFailure | dist.DistError) or (type(error) is RuntimeError and "gloo/" in text):
+            return f"the wait timed out after {self.timeout:g} s" if "Timed out" in text else text
+        return None
 
     def _begin(self, what: str) -> None:
         if self.alone:

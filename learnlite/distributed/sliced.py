@@ -1,7 +1,8 @@
 """A faster update for CPU ranks on one host: each sums, and updates, only its own slice of the weights.
 
-It stands in for the exchange of gradients and Adam's step together, and gives the same bits. The weights stay each
-rank's own. Adam's moments move to shared memory, where every rank has all of them, even if another rank dies.
+It stands in for the exchange of gradients and Adam's step together, and but for `Accumulate` gives the same bits.
+The weights stay each rank's own. Adam's moments move to shared memory, so every rank has all of them even if another
+dies; if that happens in mid-update, the dead rank's slice misses that one update.
 Whole gradients never exist, so this serves only while no code of the user's could look at them or at the moments.
 """
 
@@ -15,7 +16,8 @@ import torch
 from torch import Tensor
 
 from ..base import torch_private as private
-from ..callbacks.gradients import ClipGrad
+from ..callbacks.averaging import EMA
+from ..callbacks.trackers import StopOnNaN
 from ..loop.groups import parameters_of
 from ..loop.steps import Step
 from .comm.same_host import SameHost, add_up
@@ -46,8 +48,10 @@ def is_worthwhile(run: "Run", trainable: Collection[Tensor]) -> bool:
     """Whether this rank could slice the updates from now until the next validation, with nobody able to tell."""
     learn, state = run.learn, run.state
     callbacks = {type(callback) for event in DURING_TRAINING for callback, _ in run.events.hooks[event]}
-    if any(kind is ClipGrad or not kind.__module__.startswith("learnlite.") for kind in callbacks):
+    if not all(kind.__module__.startswith("learnlite.") for kind in callbacks):
         return False
+    if any(type(callback) not in (EMA, StopOnNaN) for callback, _ in run.events.hooks["on_backward_end"]):
+        return False  # as `ClipGrad` does, such a hook reads the gradients
     if (learn.step is not None and type(learn.step) is not Step) or learn.amp_dtype == torch.float16:
         return False
     lengths = [state.validate_every, state.n_steps, state.n_batches and state.n_batches // run.optimizers.accumulate]
@@ -66,8 +70,11 @@ class _Block:
     start: int
     end: int = 0
     parts: list[Tensor] = field(default_factory=list)  # each rank's gradient of the whole block
-    # For each piece: the weights, the summed gradient, the two moments and the count of steps.
-    columns: tuple[list[Tensor], ...] = field(default_factory=lambda: ([], [], [], [], []))
+    weights: list[Tensor] = field(default_factory=list)
+    sums: list[Tensor] = field(default_factory=list)  # of the ranks' gradients
+    means: list[Tensor] = field(default_factory=list)
+    squares: list[Tensor] = field(default_factory=list)
+    steps: list[Tensor] = field(default_factory=list)
 
 
 class SlicedAdam:
@@ -86,6 +93,8 @@ class SlicedAdam:
         self.unused: list[int] | None = None  # the parameters that the plan leaves out
         self.blocks: list[_Block] = []
         self.steps: list[Tensor] = []
+        self.stale: list[Tensor] = []  # the pieces of this rank's weights that other ranks update
+        self.published: list[Tensor] = []  # where they put them
         self.marks = self._marks()
         self.updates = 0
 
@@ -132,12 +141,13 @@ class SlicedAdam:
         with torch.no_grad():
             private.count_steps(self.opt, self.steps)
             for block in self.blocks:
-                weights, sums, *state = block.columns
                 add_up(block.parts, block.parts[0])
-                private.fused_adam(self.opt, block.group, weights, sums, *state)
-                private.copy_all(sums, weights)
+                private.fused_adam(
+                    self.opt, block.group, block.weights, block.sums, block.means, block.squares, block.steps
+                )
+                private.copy_all(block.sums, block.weights)
             world.barrier("the other ranks' slices of the weights")
-            private.copy_all(*self.from_others)
+            private.copy_all(self.stale, self.published)
         self.marks = self._marks()
         self.updates += 1
         return True
@@ -159,21 +169,27 @@ class SlicedAdam:
         """List what an update of the other parameters has to do."""
         left_out = set(unused)
         self.unused, self.blocks, self.steps = unused, [], []
-        self.from_others: tuple[list[Tensor], list[Tensor]] = [], []
+        self.stale, self.published = [], []
         size = BLOCK_BYTES // self.dtype.itemsize
-        for p in (p for index, p in enumerate(self.weights) if index not in left_out):
+        for index, p in enumerate(self.weights):
+            if index in left_out:
+                continue
             state, (low, high) = self._state_of(p), self._own_part(p)
             self.steps.append(state["step"])
-            whole = [_flat(each) for each in (p.detach(), self._shared(0, p), *(state[name] for name in MOMENTS))]
+            weights, sums = _flat(p.detach()), _flat(self._shared(0, p))
+            means, squares = (_flat(state[name]) for name in MOMENTS)
             for others in slice(0, low), slice(high, p.numel()):
                 if others.stop > others.start:
-                    self.from_others[0].append(whole[0][others])
-                    self.from_others[1].append(whole[1][others])
+                    self.stale.append(weights[others])
+                    self.published.append(sums[others])
             for start in range(low, high, size):
                 end = min(high, start + size)
                 block = self._block_for(self.groups[p], self.starts[p] + start, self.starts[p] + end, size)
-                for column, piece in zip(block.columns, [*(each[start:end] for each in whole), state["step"]]):
-                    column.append(piece)
+                block.weights.append(weights[start:end])
+                block.sums.append(sums[start:end])
+                block.means.append(means[start:end])
+                block.squares.append(squares[start:end])
+                block.steps.append(state["step"])
         for block in self.blocks:
             block.parts = list(self.rows[: self.world.size, block.start : block.end])
 

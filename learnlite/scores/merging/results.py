@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections import OrderedDict, defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -52,7 +51,7 @@ def read_loss(loss: Any, rest: tuple[Any, ...], training: bool) -> Result:
     if not isinstance(loss, Mapping):
         return Result(loss, rest)
     if _is_library_output(loss) and "loss" in loss:
-        entries = {name: value for name, value in loss.items() if getattr(value, "shape", None) == ()}
+        entries = {name: value for name, value in loss.items() if _is_scalar(value)}
     else:
         entries = dict(loss)
     values = {name: entry.value if isinstance(entry, Mean | Sum) else entry for name, entry in entries.items()}
@@ -74,6 +73,11 @@ def read_loss(loss: Any, rest: tuple[Any, ...], training: bool) -> Result:
     return Result(sum(values.values()), rest, entries)
 
 
+def _is_scalar(entry: Any) -> bool:
+    """The logits of one item can be one number too, but have axes."""
+    return isinstance(entry, Mean | Sum) or (is_one_number(entry) and not getattr(entry, "shape", ()))
+
+
 def _is_no_term(name: str, value: Any, values: Mapping[str, Any], training: bool) -> bool:
     """A total would count every term twice, and a score such as an accuracy would be added to the loss."""
     if len(values) > 1 and re.fullmatch(r"(loss[\W_]?)?total([\W_]?loss)?|loss", name.lower()):
@@ -85,4 +89,4 @@ def _is_no_term(name: str, value: Any, values: Mapping[str, Any], training: bool
 
 def _is_library_output(returned: Any) -> bool:
     """As of a Hugging Face model, which holds the logits beside the loss."""
-    return isinstance(returned, Mapping) and type(returned) not in (dict, OrderedDict, defaultdict)
+    return isinstance(returned, Mapping) and type(returned) is not dict

@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from learnlite.data import plan as plans
-from learnlite.data.fetch import Fetcher
+from learnlite.data.fetch import Fetcher, _as_table
 
 
 @pytest.mark.parametrize("case", range(60))
@@ -74,4 +74,4 @@ def test_whole_batch_indexing_only_where_it_equals_the_loader(loader, indexed):
     for ours, theirs in zip(fetcher.read(plan, 0), loader, strict=True):
         assert type(ours) is type(theirs)
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0, check_stride=True)
-    assert (fetcher.reading is None) == indexed
+    assert (_as_table(loader, keys) is not None) == indexed

@@ -200,7 +200,7 @@ def test_an_entry_that_is_no_number_is_named():
 
 
 def test_a_failed_fit_in_a_world_of_one_keeps_its_values():
-    learn = learner().to_distributed()
+    learn = learner().to_distributed(nprocs=1)
     fail = On(batch_begin=lambda _, state: raising(KeyError()) if state.iteration == 2 else log("one", 1))
     with pytest.raises(KeyError):
         learn.fit(1, callbacks=fail)

@@ -31,7 +31,8 @@ def test_events_come_in_order():
     log = On(**{event[3:]: partial(lambda name, *_: seen.append(name), event) for event in EVENTS})
     learner(4, 4, callbacks=[log]).fit(1)
     validation = ["on_validate_begin", "on_batch_begin", "on_loss_begin", "on_batch_end", "on_validate_end"]
-    assert seen == [*EVENTS[:8], *validation, "on_epoch_end", "on_train_end"]
+    ending = ["on_epoch_end", "on_flush", "on_train_end", "on_flush"]
+    assert seen == [*EVENTS[:8], *validation, "on_report", "on_flush", *ending]
 
 
 def test_callbacks_run_by_order_and_read_through_to_the_learner():
@@ -42,7 +43,7 @@ def test_callbacks_run_by_order_and_read_through_to_the_learner():
             super().__init__(learn)
             self.name, self._order = name, order
 
-        def on_epoch_end(self, epoch):
+        def on_report(self, epoch):
             seen.append((self.name, epoch, len(self.recorder.val_losses)))
 
     learn = learner(callback_fns=[partial(Named, name="made", order=0)])

@@ -13,8 +13,8 @@ test: .venv/test.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -n 2 $(ARGS) $(NONE_IS_FINE)
-	$(BIN)/pytest -n 2 --device cuda $(ARGS) $(NONE_IS_FINE)
+	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS) $(NONE_IS_FINE)
+	$(BIN)/pytest -n 2 --dist loadgroup --device cuda $(ARGS) $(NONE_IS_FINE)
 
 bench: .venv-bench/installed
 	.venv-bench/bin/python benchmarks/steps.py $(ARGS)

@@ -167,6 +167,7 @@ def outcomes(tmp_path_factory):
     return launch(job, 3)
 
 
+@pytest.mark.xdist_group("sharded")  # so that the fixture runs once
 @pytest.mark.parametrize("name", CASES)
 def test_three_ranks_equal_one_process_with(name, outcomes):
     expected = outcome(CASES[name](6))

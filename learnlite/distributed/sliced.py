@@ -18,6 +18,7 @@ from torch import Tensor
 from ..base import torch_private as private
 from ..callbacks.averaging import EMA
 from ..callbacks.trackers import StopOnNaN
+from ..loop.events import BATCH_EVENTS
 from ..loop.groups import parameters_of
 from ..loop.steps import Step
 from .comm.same_host import SameHost, add_up
@@ -33,15 +34,7 @@ ALIGNMENT = 64
 BLOCK_BYTES = 2**19
 """A rank goes through its slice in blocks that stay in the cache."""
 MOMENTS = ("exp_avg", "exp_avg_sq")
-DURING_TRAINING = (
-    "on_batch_begin",
-    "on_loss_begin",
-    "on_backward_begin",
-    "on_backward_end",
-    "on_step_end",
-    "on_batch_end",
-    "on_flush",
-)
+DURING_TRAINING = (*BATCH_EVENTS, "on_flush")
 
 
 def is_worthwhile(run: "Run", trainable: Collection[Tensor]) -> bool:

@@ -12,15 +12,18 @@ from .callback import Callback, Changes
 from .state import FLAGS, SHARED_FLAGS, VALUES, State
 from .strategy import Strategy
 
-EVENTS = (
-    "on_train_begin",
-    "on_epoch_begin",
+BATCH_EVENTS = (
     "on_batch_begin",
     "on_loss_begin",
     "on_backward_begin",
     "on_backward_end",
     "on_step_end",
     "on_batch_end",
+)
+EVENTS = (
+    "on_train_begin",
+    "on_epoch_begin",
+    *BATCH_EVENTS,
     "on_validate_begin",
     "on_validate_end",
     "on_report",

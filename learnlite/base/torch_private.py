@@ -143,8 +143,7 @@ def has_step_hooks(opt: torch.optim.Optimizer) -> bool:
 
 def is_plain_fused_adam(opt: Optimizer) -> bool:
     """Whether `opt.step()` would do no more than `fused_adam`: only a torch scheduler may have patched it."""
-    hooked = opt._optimizer_step_pre_hooks or opt._optimizer_step_post_hooks
-    if type(opt) not in (Adam, AdamW) or hooked or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
+    if type(opt) not in (Adam, AdamW) or has_step_hooks(opt):
         return False
     if (patch := vars(opt).get("step")) and not (
         hasattr(patch, "_wrapped_by_lr_sched") and patch.__wrapped__ is type(opt).step

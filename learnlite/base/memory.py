@@ -20,7 +20,7 @@ def collector_paused() -> Iterator[None]:
 
 
 def release_freed_memory() -> None:
-    """Hand back to the system what glibc has kept for later use."""
+    """Hand back to the system what glibc has kept for later use, which can be more than a sharded rank's weights."""
     if sys.platform == "linux":
         with suppress(AttributeError):  # another C library
             ctypes.CDLL(None).malloc_trim(0)

@@ -1,17 +1,15 @@
 """The host's memory: one copy of whole tensors for all its ranks, and no more than CPU ranks need."""
 
-import ctypes
 import mmap
 import os
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from functools import cache
 from itertools import accumulate, compress
 
 import torch
 from torch import Tensor
 
+from ...base.memory import release_freed_memory
 from ...base.torch_private import is_shared
 from ..comm.same_host import anonymous_file
 from ..comm.world import GroupWorld
@@ -58,7 +56,7 @@ def move_to_host(world: GroupWorld, tensors: Sequence[Tensor]) -> None:
     tensors = list(compress(tensors, own))
     for tensor, copy in zip(tensors, on_host(world, list(map(layout_of, tensors)), (x.detach() for x in tensors))):
         tensor.grad, tensor.data = None, copy
-    return_freed_memory()
+    release_freed_memory()
 
 
 def gathered(world: GroupWorld, tensors: Sequence[ShardedTensor], layouts: Sequence[Tensor]) -> list[Tensor]:
@@ -96,21 +94,10 @@ class Buffers:
         self.passed += nbytes
         if self.passed > self.trim_every:
             self.passed = 0
-            return_freed_memory()
+            release_freed_memory()
         self.kept = [each for each in self.kept if len(each) >= nbytes or is_shared(each)]
         buffer = next((each for each in self.kept if not is_shared(each)), None)
         if buffer is None:
             with torch.inference_mode(False):
                 self.kept.append(buffer := torch.empty(nbytes, dtype=torch.uint8, device=device))
         return buffer.detach()[:nbytes].view(dtype)
-
-
-def return_freed_memory() -> None:
-    """glibc keeps what is freed between blocks that live on, which can be more than a rank's part of the model."""
-    if trim := _malloc_trim():
-        trim(0)
-
-
-@cache
-def _malloc_trim() -> Callable[[int], int] | None:
-    return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None

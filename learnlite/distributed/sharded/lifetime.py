@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...base.device import CPU
+from ...base.memory import release_freed_memory
 from ...base.sharded import placed_like
 from ...base.signals import Interrupt, handling
 from ...base.snapshot import Snapshot
@@ -19,7 +20,7 @@ from ..comm.world import GroupWorld
 from ..sameness import named_weights
 from .choice import owned_parameters
 from .exchange import Request
-from .host import gathered, layout_of, move_to_host, return_freed_memory
+from .host import gathered, layout_of, move_to_host
 from .tensors import ShardedTensor, shard_in_place, unshard_in_place
 from .units import Units
 
@@ -123,7 +124,7 @@ class Lifetime:
             p.data = p.data.to(home)
         self.initial, self.snapshots = {}, {}
         self.units.release()
-        return_freed_memory()
+        release_freed_memory()
 
 
 def _sharded_in(roots: list[object]) -> list[ShardedTensor]:

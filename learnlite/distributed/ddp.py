@@ -5,7 +5,7 @@ loss, any number of forward passes may come first, and no forward pass waits for
 """
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -88,8 +88,7 @@ class DistributedStrategy(Strategy):
         own = list(self.model.parameters())
         self.weights = list(named_weights(self.learn).values())
         self.outside = self.weights[len(own) :]
-        tables = (m for m in self.model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
-        self.sparse = {table.weight for table in tables if table.sparse}
+        self.sparse = sparse_weights(self.model)
         # Over gloo, the reducer's own exchange is quicker for a large model, but in torch 2.6 takes no complex numbers.
         same_host = isinstance(self.world.transport, SameHost)
         small = sum(p.nbytes for p in own if p.requires_grad) <= DIRECT_BYTES
@@ -170,6 +169,14 @@ class DistributedStrategy(Strategy):
         if anyone_idle and self.buffer_owners:
             self.source = self._first_rank(role != "absent", "the buffers")
 
+    def keep_used_gradients(self, parameters: Sequence[Tensor], used: Sequence[bool], role: Role) -> None:
+        """A parameter that no rank used has no gradient, so that the optimizer leaves it alone."""
+        for p, is_used in zip(parameters, used):
+            if not is_used:
+                p.grad = None
+        if not any(used) and self.world.any(role == "full"):
+            raise RuntimeError("On no rank does the loss depend on a trainable parameter. Is it detached?")
+
     def share_buffers(self, statistics: bool) -> None:
         owners, source = self.buffer_owners, self.source
         if statistics and self.shares_buffers:
@@ -226,7 +233,7 @@ class DistributedStrategy(Strategy):
         """DDP syncs what was trainable when it was built. Alternating optimizers find their wrappers kept."""
         self._stop_slicing()
         self.trainable, self.synced = trainable, [p for p in self.weights if p.requires_grad]
-        self.description = f"a step that trains {len(self.synced)} tensors (set {zlib.crc32(bytes(trainable)):08x})"
+        self.description = describe_step(trainable)
         wrapper = self.wrappers.pop(trainable, None)
         if wrapper is None:
             if not any(p.requires_grad for p in self.model.parameters()):
@@ -263,15 +270,22 @@ class DistributedStrategy(Strategy):
         return torch.sparse_coo_tensor(rows, p.new_empty(0, *p.shape[1:]), p.shape, check_invariants=False)
 
     def _drop_unused(self, unused: list[Tensor]) -> None:
-        """A parameter that no rank used has no gradient, so that the optimizer leaves it alone."""
+        """The reducer has given these zeros. Ranks compare what they used only if one of them has any."""
         anyone_has_unused = self.buckets.any_flag
         if anyone_has_unused is None or self.outside:
             anyone_has_unused = bool(self.world.union(bool(unused), f"the gradients of {self.description}"))
         if anyone_has_unused:
             idle = set(unused)
             used = self.world.any_of([p not in idle for p in self.synced], "the gradients")
-            for p, is_used in zip(self.synced, used):
-                if not is_used:
-                    p.grad = None
-            if not any(used) and self.world.any(self.role == "full"):
-                raise RuntimeError("On no rank does the loss depend on a trainable parameter. Is it detached?")
+            self.keep_used_gradients(self.synced, used, self.role)
+
+
+def describe_step(trainable: Sequence[bool]) -> str:
+    """Name a backward pass so that ranks which train different layers disagree."""
+    return f"a step that trains {sum(trainable)} tensors (set {zlib.crc32(bytes(trainable)):08x})"
+
+
+def sparse_weights(model: nn.Module) -> set[Tensor]:
+    """The embedding tables whose gradients are sparse."""
+    tables = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+    return {table.weight for table in tables if table.sparse}

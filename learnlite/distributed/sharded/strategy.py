@@ -5,7 +5,6 @@ blocks, and `units.py` has FSDP gather each while it runs. `tensors.py` lets all
 tensors, and `exchange.py` carries them between ranks.
 """
 
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
@@ -22,7 +21,7 @@ from ...loop.groups import parameters_of
 from ...loop.managed import ManagedOptimizer
 from ...loop.strategy import Role
 from ..comm.world import GroupWorld
-from ..ddp import DistributedStrategy
+from ..ddp import DistributedStrategy, describe_step, sparse_weights
 from ..sameness import named_weights
 from .choice import choose_units
 from .exchange import Exchange
@@ -83,8 +82,7 @@ class ShardedStrategy(DistributedStrategy):
         return swapped(self.units, "phase", "forward" if self.learn.state.train else None)
 
     def prepare_step(self) -> str:
-        trainable = [p.requires_grad for p in self.weights]
-        return f"a step that trains {sum(trainable)} tensors (set {zlib.crc32(bytes(trainable)):08x})"
+        return describe_step([p.requires_grad for p in self.weights])
 
     def backward(self, loss: Tensor, role: Role, exchange: bool, anyone_idle: bool) -> None:
         """Every batch's gradients are averaged at once: to keep them for later, a rank would need them whole."""
@@ -97,11 +95,7 @@ class ShardedStrategy(DistributedStrategy):
                 loss.backward()
             used = self.world.any_of([p.number in shared.used for p in parameters], "the gradients")
         shared.role = "full"
-        for p, is_used in zip(parameters, used):
-            if not is_used:  # by any rank, so the optimizer must leave it alone
-                p.grad = None
-        if not any(used) and self.world.any(role == "full"):
-            raise RuntimeError("On no rank does the loss depend on a trainable parameter. Is it detached?")
+        self.keep_used_gradients(parameters, used, role)
 
     def clip_gradients(self, parameters: Sequence[Tensor], max_norm: float, norm_type: float) -> Tensor:
         gradients: list[Any] = [p.grad for p in parameters if p.grad is not None]
@@ -180,7 +174,7 @@ class ShardedStrategy(DistributedStrategy):
             buffer.data = buffer.data.to(device)
 
     def _require_shardable(self) -> None:
-        sparse = {m.weight for m in self.model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
+        sparse = sparse_weights(self.model)
         for name, p in named_weights(self.learn).items():
             problems = {
                 f"is a {type(p).__name__}, and no plain Parameter": type(p) is not nn.Parameter,

@@ -15,10 +15,9 @@ from ..base.signals import handling
 from ..callbacks.averaging import ema_among
 from ..loop.callback import Callback
 from ..loop.groups import LearningRate
-from ..loop.strategy import Mismatch
 from .choice import Choice, Chooser
 from .content import capture, require_loadable_callbacks, states_for
-from .files import read_everywhere, remove_partial_files, write_file
+from .files import blaming, read_everywhere, remove_partial_files, write_file
 from .frozen import with_frozen, without_frozen
 from .identity import format_1
 from .identity.callbacks import changes_training
@@ -64,7 +63,7 @@ class Checkpoint(Callback):
         with ExitStack() as exits:
             source = self._begin(exits)
             exits.enter_context(handling(signal.SIGTERM, lambda: setattr(self, "terminated", True)))
-            exits.enter_context(_blaming(source))
+            exits.enter_context(blaming(source))
             yield
 
     def on_train_begin(self, **_: object) -> None:
@@ -132,7 +131,7 @@ class Checkpoint(Callback):
         run.checkpoint_folders = [self.folder, source.parent] if source else [self.folder]
         if source is None:
             return None
-        with _blaming(source):
+        with blaming(source):
             content = with_frozen(run.strategy, read_everywhere(run.strategy, source, content))
         fit = content["fit"]
         self._journal.give_back(run, fit, source.parent)
@@ -216,12 +215,3 @@ class Checkpoint(Callback):
         for stale in [each for each in home.files() if each < path][kept:]:
             stale.unlink()
         remove_unused_parts(self.folder)
-
-
-@contextmanager
-def _blaming(source: Path | None) -> Iterator[None]:
-    """Name the file whose state does not fit."""
-    try:
-        yield
-    except Mismatch as error:
-        raise ValueError(f"{source} {error}.") from None

@@ -78,10 +78,9 @@ def restore(learn: "Learner", content: dict[str, Any], source: Path, with_opt: b
         content = {"model": content}
     if not isinstance(content.get("loss_func", {}), Mapping):
         raise DamagedFile(f"{source} is damaged: its loss_func is no state dict.")
-    try:
-        strategy_of(learn).load_state_dict(with_frozen(strategy_of(learn), content))
-    except Mismatch as error:
-        raise ValueError(f"{source} {error}.") from None
+    strategy = strategy_of(learn)
+    with blaming(source):
+        strategy.load_state_dict(with_frozen(strategy, content))
     if learn.at_work:  # between runs, an `EMA` notices new weights itself
         ema_among(learn.current_run.events.callbacks).reset()
     if with_opt and "opt_names" in content:  # fastai v1 groups its optimizer's parameters differently
@@ -93,6 +92,15 @@ def restore(learn: "Learner", content: dict[str, Any], source: Path, with_opt: b
             raise DamagedFile(
                 f"{source} is damaged: its optimizer state is malformed. Load it with with_opt=False."
             ) from error
+
+
+@contextmanager
+def blaming(source: Path | None) -> Iterator[None]:
+    """Name the file whose state does not fit."""
+    try:
+        yield
+    except Mismatch as error:
+        raise ValueError(f"{source} {error}.") from None
 
 
 def strategy_of(learn: "Learner") -> Strategy:

@@ -79,7 +79,8 @@ class SaveBest(Tracker):
             return
         world, path = self.learn.world, self._path
         loading = self.load_at_end and not self.learn.current_run.position.already_finished
-        with locked(path.parent, patience=600) if world.rank == 0 else nullcontext():
+        lock = locked(path.parent, patience=600) if world.rank == 0 else nullcontext()
+        with lock:
             content = self._take_back(loading) if world.rank == 0 else None
             if loading:
                 restore(self.learn, read_everywhere(self.learn.current_run.strategy, path, content), path)

@@ -26,7 +26,7 @@ def panels(count: int, ax: Axes | Sequence[Axes] | None = None, fig: Figure | No
     if ax is not None:
         axes = [ax] if isinstance(ax, Axes) else list(ax)
         return axes[0].figure, axes
-    columns = 2 if count == 4 else min(count, 3 if count <= 9 else 4)
+    columns = _columns_for(count)
     rows = -(-count // columns)
     fig = fig or NotebookFigure(figsize=(max(6.4, 4.3 * columns), 0.4 + 3.3 * rows))
     fig.set_layout_engine("constrained")  # which makes room for the legends
@@ -80,6 +80,14 @@ def fit_y_axis(ax: Axes, curves: Sequence[np.ndarray]) -> None:
     elif cut:
         margin = 0.1 * (top - low or top)
         ax.set_ylim(low - margin, top + margin)
+
+
+def _columns_for(panel_count: int) -> int:
+    if panel_count == 4:  # a square, not a row of three and one panel alone
+        return 2
+    if panel_count > 9:
+        return 4
+    return min(panel_count, 3)
 
 
 def _legend(owner: Axes | Figure, artists: Sequence[Artist], labels: Sequence[str], **options: Any) -> Legend:

@@ -173,9 +173,12 @@ def _call(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> 
         own = map_leaves(lambda x: x.local if isinstance(x, ShardedTensor) else x, args)
         return _write(parts[0], lambda: func(*own, **kwargs))
     if name.startswith("_foreach_"):  # one at a time, so that few are whole at once
-        with exchange.together(CHANGE) if name.endswith("_") and args[0][0] in set(parts) else nullcontext():
+        in_place = name.endswith("_")
+        writes_sharded = in_place and args[0][0] in set(parts)
+        on_all_ranks = exchange.together(CHANGE) if writes_sharded else nullcontext()
+        with on_all_ranks:
             results = [_call_once(func, name, _column(args, i), kwargs) for i in range(len(args[0]))]
-        return args[0] if name.endswith("_") else [result[0] for result in results]
+        return args[0] if in_place else [result[0] for result in results]
     return _call_once(func, name, args, kwargs)
 
 
@@ -234,7 +237,8 @@ def _is_elementwise(name: str) -> bool:
 
 def _write(tensor: Any, change: Callable[[], object]) -> None:
     if not tensor.exchange.world.alone:  # a rehearsal leaves no trace
-        with tensor.exchange.together(CHANGE) if tensor.request else nullcontext(), torch.no_grad():
+        on_all_ranks = tensor.exchange.together(CHANGE) if tensor.request else nullcontext()
+        with on_all_ranks, torch.no_grad():
             change()
 
 
@@ -270,7 +274,8 @@ class _Copy:
             _write(source, lambda: source.local.copy_(exchange.own_rows(base)))
         if base.requires_grad or exchange.in_model or exchange.world.alone or exchange.closed:
             return result
-        for each in result if isinstance(result, tuple) else [result]:
+        returned = result if isinstance(result, tuple) else (result,)
+        for each in returned:
             if type(each) is Tensor and viewed_by(each) is base:
                 each.__class__, vars(each)["copy"] = _View, self
         return result

@@ -166,7 +166,7 @@ class Recorder(LearnerCallback):
         self._start_row()
 
     def on_train_end(self, exception: BaseException | None, **_: object) -> None:
-        if exception is not None and self.ranks == 1:  # several ranks can no longer meet
+        if exception is not None and self.ranks == 1:  # after an error, several ranks cannot meet
             self.learn.current_run.logbook.merge()
         self.record.fetch()
         self.status = status_after(exception)

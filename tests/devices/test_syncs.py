@@ -7,7 +7,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import TensorDataset
 
-from learnlite import EMA, Accumulate, ClipGrad, MixUp, accuracy
+from learnlite import EMA, Accumulate, ClipGrad, MixUp, accuracy, log
 from learnlite.base.device import move
 from tests.gpus import StepSyncs, require_gpus
 from tests.support import close, items, learner, net
@@ -20,12 +20,12 @@ WAYS = {
 }
 
 
-def step_syncs(prepare, *callbacks, **options):
+def step_syncs(prepare, *callbacks, length=None, **options):
     require_gpus(2)
     x, y = items(80).tensors
     options = {"model": net().float(), "opt_func": torch.optim.AdamW, "metrics": [accuracy], **options}
     learn = prepare(learner(TensorDataset(x.float(), y), None, **options))
-    learn.fit_one_cycle(1, callbacks=[*callbacks, syncs := StepSyncs(5)])
+    learn.fit_one_cycle(**(length or {"epochs": 1}), callbacks=[*callbacks, syncs := StepSyncs(5)])
     return syncs.places
 
 
@@ -47,6 +47,22 @@ def test_nor_does_an_average_of_the_weights():
 @pytest.mark.parametrize("loss_func", [nn.CrossEntropyLoss(torch.ones(3)), lambda o, t: F.cross_entropy(o, t) * 2])
 def test_nor_does_mixup(loss_func):
     assert step_syncs(WAYS["two ranks"], MixUp(), loss_func=loss_func) == [[], []]
+
+
+def logging_loss(output, target):
+    log("hits", (output.argmax(1) == target).float().mean())
+    return F.cross_entropy(output, target)
+
+
+def dict_loss(output, target):
+    return {"fit": F.cross_entropy(output, target), "size": output.square().mean()}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("loss_func", [logging_loss, dict_loss])
+def test_nor_do_logged_values_in_a_fit_by_steps_that_spares_biases(loss_func, way):
+    length = {"steps": 10, "validate_every": 10}
+    assert not any(step_syncs(WAYS[way], length=length, loss_func=loss_func, wd=0.1, wd_bn_bias=False))
 
 
 def test_fp16_makes_one_host_sync_a_step():
